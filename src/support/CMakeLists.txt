@@ -1,0 +1,1 @@
+target_sources(lockstep_core PRIVATE descriptor.cpp)

@@ -1,0 +1,18 @@
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def build():
+    """The build folder."""
+    return Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build"))
+
+
+@pytest.fixture(scope="session")
+def command(build):
+    """The `lockstep` command."""
+    return str(build / "bin" / "lockstep")
