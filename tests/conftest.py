@@ -2,6 +2,8 @@ import os
 from pathlib import Path
 
 import pytest
+from support.hosts import hosts  # noqa: F401
+from support.jobs import jobs  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 

@@ -1,6 +1,6 @@
 # The command does not link LibTorch, so that `lockstep run` starts at once. The subcommands that need it are
 # a second program.
-add_executable(lockstep_command main.cpp)
+add_executable(lockstep_command info.cpp main.cpp run.cpp run_flags.cpp)
 set_target_properties(lockstep_command PROPERTIES OUTPUT_NAME lockstep)
 target_include_directories(lockstep_command PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(lockstep_command PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}"

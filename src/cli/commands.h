@@ -1,14 +1,21 @@
 #pragma once
 
-#include "lockstep/error.h"
+#include <exception>
+#include <string>
+
+#include "cluster/topology.h"
 
 /// The subcommands that need no LibTorch. Each takes the whole command line, and returns the exit code.
 namespace lockstep::cli {
 
-inline constexpr int kUsageError = 2;
+int run(int argc, char** argv);
+int info(int argc, char** argv);
 
-inline int exit_code_for(const std::exception& error) {
-  return dynamic_cast<const InputError*>(&error) != nullptr ? kUsageError : 1;
-}
+/// Prints an error, and returns the exit code for it.
+int report(const std::exception& error);
+
+// The values of --nproc-per-node and --numa-binding, which both commands take.
+int parse_worker_count(const std::string& text);
+cluster::Binding parse_binding(const std::string& text);
 
 }  // namespace lockstep::cli

@@ -11,6 +11,8 @@ namespace {
 
 using namespace lockstep;
 
+constexpr int kUsageError = 2;
+
 int run_with_libtorch(int, char** argv) {
   const auto prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
   const auto program = prefix / "libexec" / "lockstep-torch";
@@ -27,6 +29,8 @@ struct Command {
 constexpr Command kCommands[] = {
     {"train", "Train a built-in model on several ranks", run_with_libtorch},
     {"bench", "Time training steps or collectives", run_with_libtorch},
+    {"run", "Start a program's ranks, on one host or many, as torchrun does", cli::run},
+    {"info", "Describe this host, and the job that it is in", cli::info},
 };
 
 void print_help(std::FILE* out) {
@@ -39,7 +43,7 @@ void print_help(std::FILE* out) {
 int dispatch(int argc, char** argv) {
   if (argc < 2) {
     print_help(stderr);
-    return cli::kUsageError;
+    return kUsageError;
   }
   const std::string_view word = argv[1];
   if (word == "--help" || word == "-h" || word == "help") {
@@ -58,11 +62,15 @@ int dispatch(int argc, char** argv) {
 
 }  // namespace
 
+int lockstep::cli::report(const std::exception& error) {
+  std::fprintf(stderr, "lockstep: %s\n", error.what());
+  return dynamic_cast<const InputError*>(&error) != nullptr ? kUsageError : 1;
+}
+
 int main(int argc, char** argv) {
   try {
     return dispatch(argc, argv);
   } catch (const std::exception& error) {
-    fmt::print(stderr, "lockstep: {}\n", error.what());
-    return cli::exit_code_for(error);
+    return cli::report(error);
   }
 }

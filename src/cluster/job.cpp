@@ -6,6 +6,7 @@
 #include "cluster/environment.h"
 #include "cluster/network.h"
 #include "cluster/node_list.h"
+#include "cluster/scheduler.h"
 #include "cluster/text.h"
 #include "lockstep/error.h"
 
@@ -99,16 +100,20 @@ bool slurm_is_innermost() {
          (env::get(env::kRunId) || env::get(env::kWorldSize) == env::get(env::kSlurmSize));
 }
 
+/// A shell from `srun --pty` or salloc is a step too, but its other tasks do not run what is typed there.
+bool is_in_step() { return env::get(env::kSlurmSize) && !env::get(env::kSlurmTerminal); }
+
 }  // namespace
 
-Job current_job() {
-  // A shell from `srun --pty` or salloc is a step too, but its other tasks do not run what is typed there.
-  const bool in_step = env::get(env::kSlurmSize) && !env::get(env::kSlurmTerminal);
-  if (in_step && slurm_is_innermost()) return slurm_job();
-  if (env::get(env::kRank)) return torchrun_job();
+Job cluster::scheduler_job() {
   for (const auto& names : {env::kOpenMpi, env::kHydra})
     if (env::get(names.local_size)) return mpi_job(names);
-  return in_step ? slurm_job() : Job();
+  return is_in_step() ? slurm_job() : Job();
+}
+
+Job current_job() {
+  if (is_in_step() && slurm_is_innermost()) return slurm_job();
+  return env::get(env::kRank) ? torchrun_job() : scheduler_job();
 }
 
 }  // namespace lockstep

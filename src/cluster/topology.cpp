@@ -51,14 +51,6 @@ Cpu describe(hwloc_topology_t machine, hwloc_obj_t unit) {
           .socket = socket};
 }
 
-/// The CPUs whose `field` is one of `values`.
-Cpus having(const Cpus& cpus, int Cpu::* field, const std::set<int>& values) {
-  Cpus chosen;
-  std::ranges::copy_if(cpus, std::back_inserter(chosen),
-                       [&](const Cpu& cpu) { return values.contains(cpu.*field); });
-  return chosen;
-}
-
 /// The CPUs for a rank that is number `index` of `count` on a NUMA node.
 Cpus bound_cpus(const Cpus& allowed, Binding binding, int node, size_t index, size_t count) {
   if (binding == Binding::None) return allowed;
@@ -123,6 +115,13 @@ std::vector<int> parts(const Cpus& cpus, int Cpu::* field) {
   std::set<int> values;
   for (const Cpu& cpu : cpus) values.insert(cpu.*field);
   return {values.begin(), values.end()};
+}
+
+Cpus having(const Cpus& cpus, int Cpu::* field, const std::set<int>& values) {
+  Cpus chosen;
+  std::ranges::copy_if(cpus, std::back_inserter(chosen),
+                       [&](const Cpu& cpu) { return values.contains(cpu.*field); });
+  return chosen;
 }
 
 std::string cpu_list(const Cpus& cpus) {

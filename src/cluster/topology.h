@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -46,6 +47,9 @@ Topology read_topology();
 
 /// The distinct values of one field, in order: `parts(cpus, &Cpu::core)` are the cores.
 std::vector<int> parts(const Cpus& cpus, int Cpu::* field);
+
+/// The CPUs whose `field` is one of `values`.
+Cpus having(const Cpus& cpus, int Cpu::* field, const std::set<int>& values);
 
 /// "0-3,8".
 std::string cpu_list(const Cpus& cpus);

@@ -1,4 +1,6 @@
-target_sources(lockstep_core PRIVATE guard.cpp output.cpp signals.cpp supervisor.cpp)
+target_sources(lockstep_core PRIVATE agent.cpp coordinator.cpp guard.cpp output.cpp program.cpp rendezvous.cpp
+                                     signals.cpp store.cpp supervisor.cpp workers.cpp)
+target_link_libraries(lockstep_core PRIVATE nlohmann_json::nlohmann_json)
 
 # See TorchModule in store.h.
 add_library(lockstep_store SHARED tcp_store.cpp)

@@ -40,6 +40,10 @@ class TorchModule {
   virtual Versions versions() const = 0;
 };
 
+/// For code that links the module.
 extern "C" const TorchModule* lockstep_torch_module();
+
+/// For code that does not: loads it, and silences it.
+const TorchModule& load_torch_module();
 
 }  // namespace lockstep::launch

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "launch/output.h"
+#include "launch/plan.h"
 #include "launch/signals.h"
 
 namespace lockstep::launch {
@@ -21,13 +22,6 @@ struct WorkerSpec {
   std::function<int()> main;
   /// For standard output and standard error. With none, the worker writes straight to the launcher's.
   std::optional<std::array<Route, 2>> routes;
-};
-
-/// How likely a failure is to be the cause of the others, likeliest first.
-enum class Blame {
-  Crashed,   ///< Killed by a signal that no peer's failure brings about.
-  Failed,    ///< Ended with an error by itself.
-  Provoked,  ///< Ended with an error after it was told to stop.
 };
 
 struct Failure {
