@@ -10,7 +10,8 @@ include(cmake/dependencies.cmake)
 
 # The layers that need no LibTorch. They compile fast, and the launcher starts without loading it.
 add_library(lockstep_core SHARED)
-target_include_directories(lockstep_core PUBLIC include PRIVATE src)
+configure_file(cmake/version.h.in include/lockstep/version.h)
+target_include_directories(lockstep_core PUBLIC include ${PROJECT_BINARY_DIR}/include PRIVATE src)
 target_link_libraries(lockstep_core PUBLIC Threads::Threads PRIVATE lockstep_fmt)
 
 add_library(lockstep SHARED)

@@ -59,6 +59,7 @@ class Group {
   int local_rank() const;
   int local_size() const;
   int host_count() const;
+  void set_timeout(std::chrono::milliseconds timeout) const;
 
   /// The group of the ranks that pass the same `color`, ordered by `key` and then by rank. Collective.
   Group split(int color, int key = 0) const;
@@ -110,8 +111,6 @@ class Group {
   void abort(const std::string& reason) const;
 
  private:
-  explicit Group(std::shared_ptr<comm::Engine> engine) : engine_(std::move(engine)) {}
-
   std::shared_ptr<comm::Engine> engine_;
 };
 

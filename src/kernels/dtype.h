@@ -34,9 +34,9 @@ struct DTypeInfo {
 };
 
 inline constexpr DTypeInfo kDTypes[] = {
-    {"bool", 1},      {"uint8", 1},       {"int8", 1},          {"uint16", 2},     {"int16", 2},
-    {"uint32", 4},    {"int32", 4},       {"uint64", 8},        {"int64", 8},      {"float16", 2},
-    {"bfloat16", 2},  {"float32", 4},     {"float64", 8},       {"complex32", 4},  {"complex64", 8},
+    {"bool", 1},        {"uint8", 1},         {"int8", 1},        {"uint16", 2},    {"int16", 2},
+    {"uint32", 4},      {"int32", 4},         {"uint64", 8},      {"int64", 8},     {"float16", 2},
+    {"bfloat16", 2},    {"float32", 4},       {"float64", 8},     {"complex32", 4}, {"complex64", 8},
     {"complex128", 16}, {"float8_e4m3fn", 1}, {"float8_e5m2", 1},
 };
 

@@ -1,5 +1,6 @@
-// Reductions are plain loops over blocks of a fixed length, which the compiler turns into vector code once for
-// each instruction set that Highway knows. A block's sums stay in registers while the sources stream past.
+// Reductions are plain loops over blocks of a fixed length, which the compiler turns into vector code once
+// for each instruction set that Highway knows. A block's sums stay in registers while the sources stream
+// past.
 
 #include "kernels/reduce.h"
 

@@ -1,0 +1,46 @@
+#pragma once
+
+// Tensors as the byte layers see them, and the checks that they must pass on the way.
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include "shm/collectives.h"
+
+namespace lockstep::comm {
+
+/// Has room for a usual group's list without allocating.
+using BufferList = c10::SmallVector<kernels::Buffer, 8>;
+
+enum class Use { Read, Write };
+
+/// Turns the tensors of one call into buffers, and refuses those that the call cannot take. It notes their
+/// dtype, which must be the same for all, in the call.
+class Arguments {
+ public:
+  Arguments(shm::Call& call, int group_size) : call_(call), size_(group_size) {}
+
+  kernels::Buffer one(const at::Tensor& tensor, Use use);
+  /// One buffer a rank.
+  BufferList list(const std::vector<at::Tensor>& tensors, Use use);
+  BufferList equal_parts(const at::Tensor& tensor, Use use);
+
+  int rank(int rank, std::string_view role) const;
+  /// Notes `op` in the call too.
+  kernels::Reduction reduction(ReduceOp op);
+  size_t count(const kernels::Buffer& buffer) const { return buffer.size() / size_of(call_.dtype); }
+
+  /// Replaces the inputs by copies if one overlaps an output, except for this rank's own part lying on
+  /// itself.
+  void separate(std::span<kernels::Buffer> inputs, shm::Buffers outputs, int rank);
+
+ private:
+  [[noreturn]] void refuse(std::string_view why) const;
+
+  shm::Call& call_;
+  const int size_;
+  bool has_dtype_ = false;
+  std::vector<std::unique_ptr<std::byte[]>> copies_;
+};
+
+}  // namespace lockstep::comm
