@@ -2,3 +2,4 @@ target_sources(lockstep_core PRIVATE board.cpp engine.cpp hierarchy.cpp links.cp
 
 target_sources(lockstep PRIVATE autograd.cpp backend.cpp connect.cpp gloo_wire.cpp group.cpp tensors.cpp)
 target_include_directories(lockstep PRIVATE gloo_declarations)
+target_sources(lockstep PRIVATE agreement.cpp)

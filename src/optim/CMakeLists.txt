@@ -1,0 +1,1 @@
+target_sources(lockstep PRIVATE lr_schedule.cpp optimizer.cpp update.cpp)

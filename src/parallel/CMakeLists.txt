@@ -1,0 +1,1 @@
+target_sources(lockstep PRIVATE buckets.cpp buffers.cpp ddp.cpp model.cpp replica.cpp)

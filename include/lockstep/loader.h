@@ -1,0 +1,108 @@
+#pragma once
+
+#include <functional>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "lockstep/data.h"
+#include "lockstep/group.h"
+
+namespace lockstep {
+
+/// The samples of one epoch for all ranks together, in order. It may depend on nothing but the seed.
+using SampleOrder = std::function<std::vector<int64_t>(uint64_t seed)>;
+
+/// Draws `count` samples an epoch, with replacement, each with a chance in proportion to its weight.
+SampleOrder weighted(const std::vector<double>& weights, int64_t count);
+
+struct SamplerOptions {
+  /// For each rank.
+  int64_t batch_size = 1;
+  bool shuffle = true;
+  /// Whether to leave out a last step that has less than a full batch for every rank.
+  bool drop_last = false;
+  /// Rank 0's counts. By default, the seed of its default generator, which torch::manual_seed sets.
+  std::optional<uint64_t> seed;
+  /// Takes the place of `shuffle`.
+  SampleOrder order;
+};
+
+/// Divides each epoch's samples among the ranks, with none repeated or lost.
+///
+/// Step k takes the k-th run of batch_size * ranks samples of the epoch's order, so its samples depend on the
+/// global batch size, not on the number of ranks. Every rank has the same number of steps. In the last,
+/// shares differ by at most one, and some may be empty.
+class DistributedSampler {
+ public:
+  /// Refuses ranks that differ in `size` or options. Collective; nothing else here communicates.
+  DistributedSampler(const Group& group, int64_t size, SamplerOptions options);
+
+  /// Computes the order of an epoch.
+  void set_epoch(int64_t epoch);
+  int64_t epoch() const { return epoch_; }
+  int64_t steps() const;
+  /// This rank's samples at a step of the epoch.
+  at::IntArrayRef indices(int64_t step) const;
+  /// The samples of all ranks at a step.
+  int64_t global_count(int64_t step) const;
+
+ private:
+  int64_t global_batch() const { return options_.batch_size * ranks_; }
+
+  int rank_, ranks_;
+  int64_t size_;
+  SamplerOptions options_;
+  int64_t epoch_ = -1;
+  std::vector<int64_t> order_;
+};
+
+/// This rank's batches. Each loop over it is a new epoch with a new order, except that a look at the first
+/// batch alone uses up nothing. A cheap handle, whose copies are the same loader.
+class Loader {
+  struct State;
+
+ public:
+  class Iterator {
+   public:
+    using value_type = data::Batch;
+    using difference_type = int64_t;
+
+    data::Batch& operator*() const;
+    data::Batch* operator->() const { return &**this; }
+    Iterator& operator++();
+    void operator++(int) { ++*this; }
+    bool operator==(std::default_sentinel_t) const { return step_ == sampler_->steps(); }
+
+   private:
+    friend Loader;
+    explicit Iterator(std::shared_ptr<State> state);
+
+    std::shared_ptr<State> state_;
+    std::shared_ptr<const DistributedSampler> sampler_;
+    int64_t step_ = 0;
+    mutable std::optional<data::Batch> batch_;
+  };
+
+  /// Collective.
+  Loader(const Group& group, data::Dataset dataset, SamplerOptions options);
+
+  Iterator begin() const { return Iterator(state_); }
+  std::default_sentinel_t end() const { return {}; }
+  /// Steps an epoch.
+  int64_t size() const;
+
+  /// The epoch of the next loop, from 0. Setting it is needed only to resume or to repeat.
+  int64_t epoch() const;
+  void set_epoch(int64_t epoch);
+
+  /// What makes an average over ranks the mean over samples, as a factor on the latest batch's mean loss. It
+  /// is 1 except in an uneven last step. TrainStep needs none.
+  double loss_weight() const;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace lockstep

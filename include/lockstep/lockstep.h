@@ -1,0 +1,23 @@
+#pragma once
+
+// All of Lockstep, and LibTorch.
+
+#include <torch/torch.h>
+
+#include "lockstep/agreement.h"
+#include "lockstep/checkpoint.h"
+#include "lockstep/data.h"
+#include "lockstep/ddp.h"
+#include "lockstep/error.h"
+#include "lockstep/group.h"
+#include "lockstep/init.h"
+#include "lockstep/job.h"
+#include "lockstep/loader.h"
+#include "lockstep/lr_schedule.h"
+#include "lockstep/memory.h"
+#include "lockstep/metrics.h"
+#include "lockstep/model.h"
+#include "lockstep/optim.h"
+#include "lockstep/spawn.h"
+#include "lockstep/stop.h"
+#include "lockstep/train_step.h"

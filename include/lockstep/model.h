@@ -1,0 +1,70 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/nn/pimpl.h>
+
+#include <concepts>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lockstep/group.h"
+
+namespace lockstep {
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// The mean loss of a batch's outputs and targets.
+using Loss = std::function<at::Tensor(const at::Tensor& outputs, const at::Tensor& targets)>;
+
+at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
+at::Tensor mse_loss(const at::Tensor& outputs, const at::Tensor& targets);
+
+/// A loss or gradient was not finite. Every rank gets this error at the same step, with that step's gradients
+/// dropped and the weights untouched, so a program may catch it and go on.
+struct NonFiniteError : Error {
+  using Error::Error;
+};
+
+/// What Lockstep sees of a model. Any module converts to it: a holder or shared pointer is kept alive, and a
+/// plain reference must outlive its use.
+struct Model {
+  std::function<NamedTensors()> parameters;
+  std::function<NamedTensors()> buffers;
+  /// Empty unless the module maps one tensor to one tensor.
+  std::function<at::Tensor(const at::Tensor&)> forward;
+  /// Runs its argument with the model in evaluation mode, and then restores each submodule's mode.
+  std::function<void(const std::function<void()>&)> in_eval_mode;
+
+  Model() = default;
+
+  // NOLINTBEGIN(google-explicit-constructor)
+  template <std::derived_from<torch::nn::Module> M>
+  Model(std::shared_ptr<M> module) {
+    bind(module);
+    if constexpr (requires(const at::Tensor& x) {
+                    { module->forward(x) } -> std::same_as<at::Tensor>;
+                  }) {
+      forward = [module](const at::Tensor& inputs) { return module->forward(inputs); };
+    }
+  }
+  template <class M>
+  Model(const torch::nn::ModuleHolder<M>& holder) : Model(holder.ptr()) {}
+  template <std::derived_from<torch::nn::Module> M>
+  Model(M& module) : Model(std::shared_ptr<M>(std::shared_ptr<void>(), &module)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  /// Parameters and then buffers, as in PyTorch's state_dict().
+  NamedTensors state() const;
+
+ private:
+  void bind(const std::shared_ptr<torch::nn::Module>& module);
+};
+
+/// Gives every rank the buffers of rank 0, and throws on every rank if the parameters are not the same bits
+/// on all of them. evaluate() and save() call this. Collective.
+void synchronize(const Group& group, const Model& model);
+
+}  // namespace lockstep

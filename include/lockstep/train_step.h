@@ -1,0 +1,57 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "lockstep/model.h"
+
+namespace lockstep {
+
+struct TrainStepOptions {
+  /// How many calls make one update.
+  int accumulate = 1;
+  /// Clips the averaged gradient to this norm, over all parameters.
+  std::optional<double> max_grad_norm;
+  /// Whether every rank takes rank 0's buffers at each update.
+  bool broadcast_buffers = true;
+  size_t bucket_bytes = size_t{25} << 20;
+};
+
+/// A whole training step: forward, backward, the average over ranks, and the update.
+///
+/// The gradient is that of the mean loss over all samples of all ranks, however they are divided. With a
+/// lockstep::optim optimizer, each rank reduces, updates and publishes its slice of the weights in one pass.
+/// Every rank must make every call, with an empty batch if it has no samples. The optimizer must outlive
+/// this.
+class TrainStep {
+ public:
+  /// Gives every rank the parameters and buffers of rank 0, and a random stream of its own. Collective.
+  TrainStep(const Group& group, const Model& model, torch::optim::Optimizer& optimizer,
+            Loss loss = cross_entropy, const TrainStepOptions& options = {});
+  TrainStep(TrainStep&&) noexcept;
+  TrainStep& operator=(TrainStep&&) noexcept;
+  ~TrainStep();
+
+  /// Returns this rank's loss, which is 0 for an empty batch.
+  at::Tensor operator()(const at::Tensor& inputs, const at::Tensor& targets);
+  /// For any other form of model or loss: `mean_loss` computes a mean over `count` samples or tokens. It is
+  /// not called for a count of 0.
+  at::Tensor operator()(int64_t count, const std::function<at::Tensor()>& mean_loss);
+
+  /// Updates now if any calls have accumulated. Collective.
+  void flush();
+
+  /// The model's outputs for the last inputs. Undefined for an empty batch.
+  const at::Tensor& outputs() const;
+  /// The last update's gradient norm before clipping. Nothing without max_grad_norm.
+  std::optional<double> grad_norm() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lockstep

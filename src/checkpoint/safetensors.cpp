@@ -1,0 +1,165 @@
+// A safetensors file is the length of its header as a little-endian 64-bit number, the header in JSON, and
+// the tensors' contiguous bytes, end to end with no gap.
+
+#include <ATen/ATen.h>
+#include <fmt/format.h>
+
+#include <bit>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/atomic_file.h"
+#include "lockstep/checkpoint.h"
+
+namespace lockstep {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+using nlohmann::json;
+
+constexpr uint64_t kMostHeaderBytes = 100'000'000;  // the format's own limit
+constexpr const char* kMetadata = "__metadata__";
+
+struct TypeName {
+  at::ScalarType type;
+  std::string_view name;
+};
+
+constexpr TypeName kTypes[] = {
+    {at::kBool, "BOOL"},
+    {at::kByte, "U8"},
+    {at::kChar, "I8"},
+    {at::kUInt16, "U16"},
+    {at::kShort, "I16"},
+    {at::kUInt32, "U32"},
+    {at::kInt, "I32"},
+    {at::kUInt64, "U64"},
+    {at::kLong, "I64"},
+    {at::kHalf, "F16"},
+    {at::kBFloat16, "BF16"},
+    {at::kFloat, "F32"},
+    {at::kDouble, "F64"},
+    {at::kComplexFloat, "C64"},
+    {at::kFloat8_e4m3fn, "F8_E4M3"},
+    {at::kFloat8_e5m2, "F8_E5M2"},
+};
+
+struct Entry {
+  std::string name;
+  at::ScalarType type;
+  std::vector<int64_t> shape;
+  uint64_t begin, end;
+};
+
+int64_t size_from(const json& value) {
+  if (!value.is_number_unsigned() || value.get<uint64_t>() > INT64_MAX)
+    throw InputError("a size is not a whole number of 0 or more");
+  return value.get<int64_t>();
+}
+
+Entry parse_entry(const std::string& name, const json& fields) {
+  const auto dtype = fields.at("dtype").get<std::string>();
+  const auto* type = std::ranges::find(kTypes, dtype, &TypeName::name);
+  if (type == std::end(kTypes)) throw InputError(fmt::format("{:?} has the unknown dtype {:?}", name, dtype));
+  const json& offsets = fields.at("data_offsets");
+  Entry entry{name, type->type, {}, uint64_t(size_from(offsets.at(0))), uint64_t(size_from(offsets.at(1)))};
+  double bytes = c10::elementSize(entry.type);  // exact for any real file, and cannot wrap around
+  for (const json& size : fields.at("shape").get_ref<const json::array_t&>()) {
+    bytes *= entry.shape.emplace_back(size_from(size));
+  }
+  if (entry.end < entry.begin || bytes != static_cast<double>(entry.end - entry.begin)) {
+    throw InputError(fmt::format("the shape of {:?} does not match its length", name));
+  }
+  return entry;
+}
+
+NamedTensors read_from(std::istream& file, uint64_t file_bytes) {
+  const auto read = [&](void* to, uint64_t bytes) {
+    if (!file.read(static_cast<char*>(to), bytes)) throw InputError("it is truncated");
+  };
+  uint64_t header_bytes = 0;
+  read(&header_bytes, sizeof header_bytes);
+  if (header_bytes > std::min(kMostHeaderBytes, file_bytes - sizeof header_bytes)) {
+    throw InputError(fmt::format("it claims a header of {} bytes", header_bytes));
+  }
+  std::string text(header_bytes, '\0');
+  read(text.data(), header_bytes);
+  const json header = json::parse(text);
+
+  std::vector<Entry> entries;
+  for (const auto& [name, fields] : header.get_ref<const json::object_t&>()) {
+    if (name != kMetadata) entries.push_back(parse_entry(name, fields));
+  }
+  std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
+  uint64_t end = 0;
+  for (const Entry& entry : entries) {
+    if (entry.begin != std::exchange(end, entry.end)) throw InputError("its tensors overlap or leave a gap");
+  }
+  if (const uint64_t held = file_bytes - sizeof header_bytes - header_bytes; held != end) {
+    throw InputError(fmt::format("its header claims {} bytes of tensors, but it holds {}", end, held));
+  }
+
+  NamedTensors tensors;
+  for (const Entry& entry : entries) {
+    const at::Tensor& tensor = tensors.emplace_back(entry.name, at::empty(entry.shape, entry.type)).second;
+    read(tensor.data_ptr(), tensor.nbytes());
+  }
+  std::ranges::sort(tensors, {}, &NamedTensors::value_type::first);
+  return tensors;
+}
+
+}  // namespace
+
+void write_safetensors(const std::filesystem::path& path, const NamedTensors& tensors) {
+  // Wider types first, so that every tensor is aligned.
+  NamedTensors sorted = tensors;
+  std::ranges::sort(sorted, {}, [](const auto& item) {
+    return std::pair(-item.second.element_size(), std::string_view(item.first));
+  });
+  json header = {{kMetadata, {{"format", "pt"}}}};
+  uint64_t offset = 0;
+  for (const auto& [name, tensor] : sorted) {
+    const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &TypeName::type);
+    if (type == std::end(kTypes) || tensor.layout() != at::kStrided) {
+      throw InputError(fmt::format("safetensors cannot hold {}, a {}", name, tensor.toString()));
+    }
+    if (header.contains(name)) throw InputError(fmt::format("cannot save a second tensor named {}", name));
+    header[name] = {{"dtype", type->name},
+                    {"shape", tensor.sizes().vec()},
+                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
+    offset += tensor.nbytes();
+  }
+  std::string text = header.dump();
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  const uint64_t header_bytes = text.size();
+
+  checkpoint::AtomicFile file(path);
+  file.write({reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes});
+  file.write(text);
+  for (const auto& [name, tensor] : sorted) {
+    const at::Tensor plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
+    file.write({static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()});
+  }
+  file.commit();
+}
+
+NamedTensors read_safetensors(const std::filesystem::path& path) {
+  std::error_code error;
+  const uint64_t bytes = std::filesystem::file_size(path, error);
+  if (error) throw InputError(fmt::format("cannot read {}: {}", path.string(), error.message()));
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw InputError(fmt::format("cannot read {}: {}", path.string(), std::strerror(errno)));
+  const auto damaged = [&](std::string_view why) {
+    return InputError(fmt::format("{} is not a sound safetensors file: {}", path.string(), why));
+  };
+  try {
+    return read_from(file, bytes);
+  } catch (const InputError& why) {
+    throw damaged(why.what());
+  } catch (const json::exception&) {
+    throw damaged("its header is malformed");
+  }
+}
+
+}  // namespace lockstep

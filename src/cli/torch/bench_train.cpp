@@ -1,0 +1,85 @@
+// Times whole steps, loading included, by the same procedure as bench/peers/train.py.
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "commands.h"
+#include "progress.h"
+#include "trainer.h"
+
+namespace lockstep::cli {
+namespace {
+
+class Steps {
+ public:
+  Steps(const Group& world, const Workload& workload, const data::Dataset& samples)
+      : world_(world),
+        trainer_(world, workload, samples, 0, /*drop_last=*/true),
+        batch_(trainer_.loader.begin()) {}
+
+  // The slowest rank's time.
+  double seconds_for(int64_t count) {
+    world_.barrier();
+    const Stopwatch watch;
+    for (int64_t i = 0; i < count; ++i) {
+      loss = trainer_.step(batch_->inputs, batch_->targets);
+      if (++batch_ == trainer_.loader.end()) batch_ = trainer_.loader.begin();
+    }
+    const at::Tensor seconds = at::scalar_tensor(watch.seconds(), at::kDouble);
+    world_.all_reduce(seconds, ReduceOp::Max);
+    return seconds.item<double>();
+  }
+
+  at::Tensor loss;
+
+ private:
+  Group world_;
+  Trainer trainer_;
+  Loader::Iterator batch_;
+};
+
+double rounded(double value, double parts) { return std::round(value * parts) / parts; }
+
+void measure(const Group& world, const Workload& workload, const data::Dataset& samples,
+             const BenchTrainFlags& flags, const Stopwatch& since_start) {
+  Steps steps(world, workload, samples);
+  steps.seconds_for(3);
+  const double warm_up = since_start.seconds();
+  const int64_t count = std::max<int64_t>(2, flags.seconds / steps.seconds_for(3));
+  std::array runs = {steps.seconds_for(count), steps.seconds_for(count), steps.seconds_for(count)};
+  std::ranges::sort(runs);
+  if (world.rank() != 0) return;
+
+  const double step_ms = 1e3 * runs[1] / count;
+  const int64_t speed = std::llround(count * workload.batch_size * world.size() / runs[1]);
+  const nlohmann::ordered_json result = {{"workload", workload.name},
+                                         {"mode", "lockstep"},
+                                         {"bf16", false},
+                                         {"ranks", world.size()},
+                                         {"step_ms", rounded(step_ms, 1e4)},
+                                         {"samples_per_second", speed},
+                                         {"warm_up_s", rounded(warm_up, 10)},
+                                         {"loss", rounded(steps.loss.item<double>(), 1e3)}};
+  fmt::print("{}\n", flags.json
+                         ? result.dump()
+                         : fmt::format("{:<10} {} rank{} {:9.3f} ms a step {:9} samples/s", workload.name,
+                                       world.size(), world.size() > 1 ? "s" : "", step_ms, speed));
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+void bench_train(const BenchTrainFlags& flags) {
+  std::vector<Workload> workloads;
+  workloads.reserve(flags.workloads.size());
+  for (const std::string& name : flags.workloads) workloads.push_back(workload_named(name));
+  for (const Workload& workload : workloads) {
+    const Stopwatch since_start;
+    const data::Dataset samples =
+        workload.open(flags.data.empty() ? flags.data : flags.data / workload.dataset).train;
+    spawn(flags.nproc, [&](const Group& world) { measure(world, workload, samples, flags, since_start); });
+  }
+}
+
+}  // namespace lockstep::cli

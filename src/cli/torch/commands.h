@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+// Only main.cpp parses flags, since CLI11 is slow to compile.
+namespace lockstep::cli {
+
+struct TrainFlags {
+  std::string model;
+  std::filesystem::path data, out;
+  int nproc = 1;
+  int epochs = 10;
+  std::optional<int64_t> batch_size;
+  std::optional<double> lr;
+  int64_t seed = 0;
+  bool json = false;
+};
+
+void train(const TrainFlags& flags);
+
+struct BenchTrainFlags {
+  std::vector<std::string> workloads;
+  std::filesystem::path data;
+  int nproc = 1;
+  double seconds = 3;
+  bool json = false;
+};
+
+void bench_train(const BenchTrainFlags& flags);
+
+}  // namespace lockstep::cli

@@ -1,0 +1,113 @@
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <thread>
+
+#include "commands.h"
+#include "lockstep/job.h"
+#include "workloads.h"
+
+namespace lockstep::cli {
+namespace {
+
+constexpr int kUsageError = 2;
+
+// CLI11 alone would take "010" for 8, and let NaN pass a range.
+template <class Number>
+CLI::Validator between(Number least, Number most) {
+  const auto check = [=](std::string& text) -> std::string {
+    Number value{};
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc() || end != text.data() + text.size() || !(value >= least && value <= most)) {
+      return fmt::format("{:?} is not a {}number from {} to {}", text,
+                         std::is_integral_v<Number> ? "whole " : "", least, most);
+    }
+    text = fmt::to_string(value);
+    return "";
+  };
+  return {check, ""};
+}
+
+void add_nproc(CLI::App& app, int& nproc) {
+  nproc = current_job().size;
+  app.add_option("--nproc", nproc, "Ranks to start, which divide the cores (default: 1, or the launcher's)")
+      ->transform(between(1, 1 << 20));
+}
+
+void add_train(CLI::App& app, TrainFlags& flags) {
+  CLI::App& command = *app.add_subcommand("train", "Train a built-in model on several ranks");
+  command.add_option("model", flags.model, "One of " + workload_names())->required();
+  command.add_option("--data", flags.data, "The data set's folder");
+  add_nproc(command, flags.nproc);
+  command.add_option("--epochs", flags.epochs, "Passes over the data")
+      ->transform(between(1, 1'000'000))
+      ->capture_default_str();
+  command.add_option("--batch-size", flags.batch_size, "Samples a step on each rank (default: the model's)")
+      ->transform(between(1, INT32_MAX));
+  command.add_option("--lr", flags.lr, "Learning rate (default: the model's)")
+      ->transform(between(1e-30, 1e30));
+  command.add_option("--seed", flags.seed, "Fixes the initial weights, the order of samples and dropout")
+      ->transform(between<int64_t>(0, UINT32_MAX))
+      ->capture_default_str();
+  command.add_option("--out", flags.out, "Folder for the weights and metrics (default: a new one in runs/)");
+  command.add_flag("--json", flags.json, "Print each epoch as a line of JSON");
+  command.callback([&] { train(flags); });
+}
+
+void add_bench_train(CLI::App& bench, BenchTrainFlags& flags) {
+  CLI::App& command = *bench.add_subcommand("train", "Time steady training steps");
+  command.add_option("workloads", flags.workloads, "Any of " + workload_names())->required();
+  command.add_option("--data", flags.data, "The folder that holds mnist/");
+  add_nproc(command, flags.nproc);
+  command.add_option("--seconds", flags.seconds, "Time to spend on each workload")
+      ->transform(between(0.001, 3600.0))
+      ->capture_default_str();
+  command.add_flag("--json", flags.json, "Print each result as a line of JSON");
+  command.callback([&] { bench_train(flags); });
+}
+
+void run(int argc, char** argv) {
+  CLI::App app("Distributed training for PyTorch models.", "lockstep");
+  app.require_subcommand(1);
+  TrainFlags train_flags;
+  add_train(app, train_flags);
+  CLI::App& bench = *app.add_subcommand("bench", "Time training steps or collectives")->require_subcommand(1);
+  BenchTrainFlags bench_train_flags;
+  add_bench_train(bench, bench_train_flags);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    app.exit(help);
+  } catch (const CLI::ParseError& error) {
+    throw InputError(error.what());
+  }
+}
+
+// Under a launcher, most errors strike every rank alike, or reach rank 0 through the group. The other ranks
+// let rank 0 speak first, and the launcher ends them before they repeat it.
+void report(std::string_view message, bool defer) {
+  if (defer) std::this_thread::sleep_for(std::chrono::seconds(3));
+  fmt::print(stderr, "lockstep: {}\n", message);
+}
+
+}  // namespace
+}  // namespace lockstep::cli
+
+int main(int argc, char** argv) {
+  using namespace lockstep;
+  bool defer = false;
+  try {
+    defer = current_job().rank != 0;
+    cli::run(argc, argv);
+    return 0;
+  } catch (const InputError& error) {
+    cli::report(error.what(), defer);
+    return cli::kUsageError;
+  } catch (const c10::Error& error) {
+    cli::report(error.what_without_backtrace(), defer);
+  } catch (const std::exception& error) {
+    cli::report(error.what(), defer);
+  }
+  return 1;
+}

@@ -1,0 +1,60 @@
+#include "progress.h"
+
+#include <fmt/format.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+namespace lockstep::cli {
+namespace {
+
+constexpr double kSecondsBetweenDraws = 0.1;
+constexpr int64_t kStepsOfMeanLoss = 50;
+constexpr int64_t kWidestBar = 30;
+constexpr const char* kEraseLine = "\r\033[K";
+
+int64_t terminal_columns() {
+  winsize size{};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+std::string clock_text(int64_t seconds) {
+  if (seconds < 3600) return fmt::format("{}:{:02}", seconds / 60, seconds % 60);
+  return fmt::format("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+}
+
+}  // namespace
+
+ProgressBar::ProgressBar(bool wanted, std::string label, int64_t steps, int64_t later_steps,
+                         int64_t samples_a_step)
+    : shown_(wanted && isatty(STDERR_FILENO) != 0),
+      label_(std::move(label)),
+      steps_(steps),
+      later_steps_(later_steps),
+      samples_a_step_(samples_a_step) {}
+
+ProgressBar::~ProgressBar() {
+  if (shown_) std::fputs(kEraseLine, stderr);
+}
+
+void ProgressBar::advance(double loss) {
+  if (!shown_) return;
+  loss_ += (loss - loss_) / std::min(++done_, kStepsOfMeanLoss);
+  const double elapsed = watch_.seconds();
+  if (elapsed < next_draw_) return;
+  next_draw_ = elapsed + kSecondsBetweenDraws;
+
+  const double pace = done_ / elapsed;
+  const std::string figures =
+      fmt::format("{:3}%  loss {:.4f}  {:.0f} samples/s  {} left", 100 * done_ / steps_, loss_,
+                  pace * samples_a_step_, clock_text((steps_ - done_ + later_steps_) / pace));
+  const int64_t columns = terminal_columns() - 1;
+  const int64_t width =
+      std::clamp(columns - std::ssize(label_) - std::ssize(figures) - 4, int64_t{0}, kWidestBar);
+  const std::string line =
+      fmt::format("{} [{:{}}] {}", label_, std::string(width * done_ / steps_, '='), width, figures);
+  std::fputs((kEraseLine + line.substr(0, columns)).c_str(), stderr);
+}
+
+}  // namespace lockstep::cli

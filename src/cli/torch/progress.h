@@ -1,0 +1,40 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace lockstep::cli {
+
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+/// One line on the standard error stream, redrawn in place and erased at the end. Silent unless that stream
+/// is a terminal.
+class ProgressBar {
+ public:
+  /// The time left covers `steps` and the `later_steps` of bars to come.
+  ProgressBar(bool wanted, std::string label, int64_t steps, int64_t later_steps, int64_t samples_a_step);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  void advance(double loss);
+
+ private:
+  bool shown_;
+  std::string label_;
+  int64_t steps_, later_steps_, samples_a_step_;
+  Stopwatch watch_;
+  int64_t done_ = 0;
+  double next_draw_ = 0;
+  double loss_ = 0;
+};
+
+}  // namespace lockstep::cli

@@ -1,0 +1,136 @@
+#include <fmt/format.h>
+#include <torch/serialize/archive.h>
+
+#include "kernels/update_rule.h"
+#include "optim/update.h"
+#include "parallel/buckets.h"
+
+namespace lockstep::optim {
+namespace {
+
+constexpr int64_t kArchiveVersion = 1;
+
+// `tensor` itself if it has these strides, and else a copy that does.
+at::Tensor with_strides(const at::Tensor& tensor, at::IntArrayRef strides) {
+  if (tensor.strides() == strides) return tensor;
+  return tensor.new_empty_strided(tensor.sizes(), strides).copy_(tensor);
+}
+
+void check_fit(const at::Tensor& parameter, const ParameterState& state) {
+  if (state.step < 0 || state.moments.size() > kernels::kMaxMoments) {
+    throw InputError(fmt::format("an optimizer's state cannot have {} moments after {} steps",
+                                 state.moments.size(), state.step));
+  }
+  for (const at::Tensor& moment : state.moments) {
+    if (moment.sizes() == parameter.sizes()) continue;
+    throw InputError(c10::str("optimizer state of shape ", moment.sizes(),
+                              " does not fit a parameter of shape ", parameter.sizes()));
+  }
+}
+
+}  // namespace
+
+Optimizer::Optimizer(std::vector<at::Tensor> parameters, const GroupOptions::Value& defaults)
+    : torch::optim::Optimizer(std::move(parameters), std::make_unique<GroupOptions>(defaults)) {}
+
+at::Tensor Optimizer::step(LossClosure closure) {
+  at::Tensor loss;
+  if (closure) {
+    const at::AutoGradMode with_grad(true);
+    loss = closure();
+  }
+  const at::NoGradGuard no_grad;
+  const std::vector<Member> members = members_of(*this);
+  for (const Member& member : members) require_whole(find_state(*this, member.parameter));
+  for (const Member& member : members) {
+    const at::Tensor& parameter = member.parameter;
+    if (!parameter.grad().defined()) continue;
+    const at::Tensor weights = with_strides(parameter, parallel::dense_strides(parameter));
+    const at::Tensor gradient =
+        with_strides(parameter.grad().to_dense().to(weights.dtype()), weights.strides());
+    const auto* source = static_cast<const std::byte*>(gradient.const_data_ptr());
+    auto* target = static_cast<std::byte*>(weights.data_ptr());
+    update(*this, member, weights,
+           {.size = weights.numel(), .gradients = {&source, 1}, .targets = {&target, 1}});
+    if (!weights.is_same(parameter)) parameter.copy_(weights);
+  }
+  return loss;
+}
+
+ParameterState Optimizer::state_of(const at::Tensor& parameter) const {
+  const SliceState* state = find_state(*this, parameter);
+  if (state == nullptr) return {};
+  ParameterState whole{.step = state->step};
+  for (const at::Tensor& moment : state->moments) {
+    const at::Tensor flat = moment.new_zeros({parameter.numel()});
+    flat.narrow(0, state->begin, state->size).copy_(moment);
+    if (state->shared_with) state->shared_with->all_reduce(flat.view(at::kByte), ReduceOp::BitOr);
+    whole.moments.push_back(flat.as_strided(parameter.sizes(), state->strides).to(moment_options(parameter)));
+  }
+  return whole;
+}
+
+void Optimizer::set_state(const at::Tensor& parameter, const ParameterState& state) {
+  check_fit(parameter, state);
+  auto whole = std::make_unique<SliceState>();
+  whole->step = state.step;
+  whole->size = parameter.numel();
+  whole->strides = parallel::dense_strides(parameter);
+  for (const at::Tensor& moment : state.moments) {
+    whole->moments.push_back(at::empty({whole->size}, moment_options(parameter)));
+    whole->moments.back().as_strided(parameter.sizes(), whole->strides).copy_(moment.detach());
+  }
+  state_[parameter.unsafeGetTensorImpl()] = std::move(whole);
+}
+
+void Optimizer::gather_state() {
+  for (const Member& member : members_of(*this)) {
+    const SliceState* state = find_state(*this, member.parameter);
+    if (state != nullptr && state->shared_with) set_state(member.parameter, state_of(member.parameter));
+  }
+}
+
+void Optimizer::save(torch::serialize::OutputArchive& archive) const {
+  std::vector<double> rates;
+  std::vector<int64_t> steps;
+  c10::List<c10::List<at::Tensor>> moments;
+  for (const auto& group : param_groups()) rates.push_back(group.options().get_lr());
+  for (const Member& member : members_of(*this)) {
+    require_whole(find_state(*this, member.parameter));
+    const ParameterState state = state_of(member.parameter);
+    steps.push_back(state.step);
+    moments.push_back(c10::List<at::Tensor>(state.moments));
+  }
+  archive.write("lockstep_version", c10::IValue(kArchiveVersion));
+  archive.write("lr", c10::IValue(rates));
+  archive.write("steps", c10::IValue(steps));
+  archive.write("moments", c10::IValue(moments));
+}
+
+void Optimizer::load(torch::serialize::InputArchive& archive) {
+  c10::IValue version, rates, steps, moments;
+  if (!archive.try_read("lockstep_version", version) || version.toInt() != kArchiveVersion) {
+    throw InputError(
+        "the archive was not saved by a lockstep::optim optimizer of this version or an earlier one");
+  }
+  archive.read("lr", rates);
+  archive.read("steps", steps);
+  archive.read("moments", moments);
+  const std::vector<Member> members = members_of(*this);
+  if (rates.toListRef().size() != param_groups().size() || steps.toListRef().size() != members.size()) {
+    throw InputError(fmt::format("the archive has {} parameters in {} groups, but the optimizer has {} in {}",
+                                 steps.toListRef().size(), rates.toListRef().size(), members.size(),
+                                 param_groups().size()));
+  }
+  std::vector<ParameterState> states;
+  for (size_t i = 0; i < members.size(); ++i) {
+    states.push_back({steps.toListRef()[i].toInt(), moments.toListRef().at(i).toTensorVector()});
+    check_fit(members[i].parameter, states.back());
+  }
+  for (size_t i = 0; i < members.size(); ++i) set_state(members[i].parameter, states[i]);
+  for (size_t i = 0; i < param_groups().size(); ++i) {
+    param_groups()[i].options().set_lr(rates.toListRef()[i].toDouble());
+  }
+}
+
+}  // namespace lockstep::optim

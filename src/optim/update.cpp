@@ -1,0 +1,208 @@
+#include "optim/update.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
+#include <c10/util/hash.h>
+#include <fmt/format.h>
+
+#include <unordered_set>
+
+#include "kernels/update.h"
+#include "parallel/buckets.h"
+
+namespace lockstep::optim {
+namespace {
+
+using kernels::Method;
+
+// Fewer elements than this are done before another thread has woken.
+constexpr int64_t kGrain = 1 << 16;
+
+void require(bool holds, const char* option, double value, const char* range) {
+  if (!holds || !std::isfinite(value)) {
+    throw InputError(fmt::format("the optimizer's {} is {}, but must be {}", option, value, range));
+  }
+}
+
+void check(const SGDOptions& options) {
+  require(options.momentum >= 0, "momentum", options.momentum, "0 or more");
+  require(true, "dampening", options.dampening, "finite");
+  if (options.nesterov && (options.momentum == 0 || options.dampening != 0)) {
+    throw InputError("nesterov needs a momentum above 0 and a dampening of 0");
+  }
+}
+
+void check(const auto& adam) {
+  for (double beta : {adam.betas.first, adam.betas.second}) {
+    require(beta >= 0 && beta < 1, "beta", beta, "0 or more, and below 1");
+  }
+  require(adam.eps >= 0, "eps", adam.eps, "0 or more");
+}
+
+void check_any(const GroupOptions::Value& value) {
+  std::visit(
+      [](const auto& options) {
+        require(options.lr >= 0, "lr", options.lr, "0 or more");
+        require(options.weight_decay >= 0, "weight_decay", options.weight_decay, "0 or more");
+        check(options);
+      },
+      value);
+}
+
+kernels::Update plan(const SGDOptions& options, const SliceState& state) {
+  return {.method = options.momentum == 0 ? Method::Sgd : Method::Momentum,
+          .rule = {.scale = options.maximize ? -1.0 : 1.0,
+                   .l2 = options.weight_decay,
+                   .keep1 = options.momentum,
+                   .gain1 = state.moments.empty() ? 1 : 1 - options.dampening,
+                   .of_gradient = options.nesterov ? 1.0 : 0.0,
+                   .of_moment = options.nesterov ? options.momentum : 1,
+                   .step_size = options.lr}};
+}
+
+template <class Options>
+kernels::Update plan(const Options& adam, const SliceState& state) {
+  constexpr bool kDecoupled = std::is_same_v<Options, AdamWOptions>;
+  const auto [beta1, beta2] = adam.betas;
+  return {.method = adam.amsgrad ? Method::AmsGrad : Method::Adam,
+          .rule = {.scale = adam.maximize ? -1.0 : 1.0,
+                   .l2 = kDecoupled ? 0 : adam.weight_decay,
+                   .shrink = kDecoupled ? 1 - adam.lr * adam.weight_decay : 1,
+                   .keep1 = beta1,
+                   .gain1 = 1 - beta1,
+                   .keep2 = beta2,
+                   .gain2 = 1 - beta2,
+                   .unbias = 1 / std::sqrt(1 - std::pow(beta2, state.step)),
+                   .eps = adam.eps,
+                   .step_size = adam.lr / (1 - std::pow(beta1, state.step))}};
+}
+
+const GroupOptions::Value& options_of(const torch::optim::OptimizerParamGroup& group) {
+  const auto* options = dynamic_cast<const GroupOptions*>(&group.options());
+  if (options == nullptr) {
+    throw InputError(
+        "a parameter group has the options of another optimizer: use add_param_group(parameters, options)");
+  }
+  return options->value;
+}
+
+SliceState& state_for(Optimizer& optimizer, const at::Tensor& parameter, const at::Tensor& weights,
+                      const Slice& slice) {
+  SliceState* state = find_state(optimizer, parameter);
+  if (state != nullptr && state->begin == slice.begin && state->size == slice.size &&
+      weights.strides() == at::IntArrayRef(state->strides) &&
+      state->shared_with.has_value() == (slice.shared_with != nullptr)) {
+    return *state;
+  }
+  require_whole(state);
+  const ParameterState whole = optimizer.state_of(parameter);
+  auto cut = std::make_unique<SliceState>();
+  cut->step = whole.step;
+  cut->begin = slice.begin;
+  cut->size = slice.size;
+  cut->strides = at::DimVector(weights.strides());
+  if (slice.shared_with != nullptr) cut->shared_with = *slice.shared_with;
+  for (const at::Tensor& moment : whole.moments) {
+    const at::Tensor ordered = moment.new_empty_strided(weights.sizes(), weights.strides()).copy_(moment);
+    cut->moments.push_back(ordered.as_strided({slice.size}, {1}, slice.begin).clone());
+  }
+  state = cut.get();
+  optimizer.state()[parameter.unsafeGetTensorImpl()] = std::move(cut);
+  return *state;
+}
+
+// at::parallel_for is serial in code that is compiled without OpenMP, but TensorIterator's loop is LibTorch's
+// own.
+void run_on_all_threads(const kernels::Update& job, int64_t count) {
+  if (count < 2 * kGrain || at::get_num_threads() == 1) return kernels::update(job, 0, count);
+  auto* start = const_cast<std::byte*>(job.weights);
+  const at::Tensor positions = at::from_blob(start, {count}, at::kByte);
+  at::TensorIteratorConfig().add_const_input(positions).build().for_each(
+      [&](char** data, const int64_t* /*strides*/, int64_t length, int64_t /*one_row*/) {
+        const size_t begin = reinterpret_cast<std::byte*>(data[0]) - start;
+        kernels::update(job, begin, begin + length);
+      },
+      kGrain);
+}
+
+}  // namespace
+
+GroupOptions::GroupOptions(const Value& options) : value(options) { check_any(value); }
+
+double GroupOptions::get_lr() const {
+  return std::visit([](const auto& options) { return options.lr; }, value);
+}
+
+void GroupOptions::set_lr(double lr) {
+  std::visit([&](auto& options) { options.lr = lr; }, value);
+}
+
+SliceState* find_state(const Optimizer& optimizer, const at::Tensor& parameter) {
+  const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+  return found == optimizer.state().end() ? nullptr : dynamic_cast<SliceState*>(found->second.get());
+}
+
+void require_whole(const SliceState* state) {
+  if (state != nullptr && state->shared_with) {
+    throw InputError(
+        "a TrainStep has sharded this optimizer's state over the ranks: first call gather_state() "
+        "on every rank");
+  }
+}
+
+std::vector<Member> members_of(const Optimizer& optimizer) {
+  std::vector<Member> members;
+  std::unordered_set<const void*> seen;
+  for (const auto& group : optimizer.param_groups()) {
+    const GroupOptions::Value& options = options_of(group);
+    check_any(options);
+    for (const at::Tensor& parameter : group.params()) {
+      if ((parameter.requires_grad() || parameter.grad().defined()) && !parallel::kernel_dtype(parameter)) {
+        throw InputError(
+            fmt::format("lockstep::optim updates real CPU tensors of 16 bits or more, not a {}: use a "
+                        "torch::optim optimizer",
+                        parameter.toString()));
+      }
+      if (seen.insert(parameter.unsafeGetTensorImpl()).second) members.push_back({parameter, &options});
+    }
+  }
+  return members;
+}
+
+uint32_t fingerprint(const Optimizer& optimizer) {
+  size_t hash = 0;
+  for (const auto& group : optimizer.param_groups()) {
+    SliceState later;
+    later.step = 2;
+    const auto job = std::visit([&](const auto& options) { return plan(options, later); }, options_of(group));
+    // Only coefficients that no library function rounds, since hosts may differ in those.
+    hash = c10::get_hash(hash, group.params().size(), group.options().get_lr(), job.rule.scale, job.rule.l2,
+                         job.rule.shrink, job.rule.keep1, job.rule.keep2, job.rule.eps);
+  }
+  return hash ^ (hash >> 32);
+}
+
+void update(Optimizer& optimizer, const Member& member, const at::Tensor& weights, const Slice& slice) {
+  SliceState& state = state_for(optimizer, member.parameter, weights, slice);
+  ++state.step;
+  kernels::Update job =
+      std::visit([&](const auto& options) { return plan(options, state); }, *member.options);
+  for (size_t i = 0; i < static_cast<size_t>(job.method); ++i) {
+    if (i == state.moments.size()) state.moments.push_back(at::zeros({slice.size}, moment_options(weights)));
+    job.moments.at(i) = state.moments[i].data_ptr();
+  }
+  job.rule.scale *= slice.scale;
+  job.dtype = parallel::kernel_dtype(weights).value();
+  job.gradients = slice.gradients;
+  job.weights =
+      static_cast<const std::byte*>(weights.const_data_ptr()) + slice.begin * weights.element_size();
+  job.targets = slice.targets;
+  run_on_all_threads(job, slice.size);
+  member.parameter.unsafeGetTensorImpl()->bump_version();
+}
+
+at::TensorOptions moment_options(const at::Tensor& parameter) {
+  return parameter.options().dtype(parameter.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
+}
+
+}  // namespace lockstep::optim

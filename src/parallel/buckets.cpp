@@ -1,0 +1,112 @@
+#include "parallel/buckets.h"
+
+#include <ATen/ATen.h>
+#include <c10/util/strides.h>
+
+#include "kernels/update.h"
+
+namespace lockstep::parallel {
+namespace {
+
+// Slots and shards start on cache lines, so that no two ranks write to one.
+constexpr int64_t kLineBytes = 64;
+
+int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
+
+bool same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.layout() == at::kStrided && a.const_data_ptr() == b.const_data_ptr() && a.strides() == b.strides();
+}
+
+// Not a view to autograd, which would refuse the detach_() in zero_grad().
+at::Tensor view_for(const Slot& slot, const at::Tensor& flat) {
+  const at::Tensor& like = slot.parameter;
+  return flat.as_strided(like.sizes(), dense_strides(like), flat.storage_offset() + slot.offset)
+      .variable_data();
+}
+
+}  // namespace
+
+void Slot::collect() const {
+  const at::NoGradGuard no_grad;
+  if (!has_gradient()) {
+    gradient.zero_();
+  } else if (const at::Tensor& fresh = parameter.grad(); !same_view(fresh, gradient)) {
+    fresh.layout() == at::kStrided ? gradient.copy_(fresh) : gradient.zero_().add_(fresh);
+    expose(true);
+  }
+}
+
+void Slot::expose(bool used) const {
+  if (parameter.defined()) parameter.mutable_grad() = used ? gradient : at::Tensor();
+}
+
+void Slot::hold_weight() const {
+  if (!weight.defined() || same_view(parameter, weight)) return;
+  weight.copy_(parameter.detach().clone());
+  parameter.set_data(weight);
+}
+
+void Buckets::add(const NamedTensors& parameters) {
+  std::vector<std::pair<Bucket*, int64_t>> filling;  // with the elements that each has so far
+  for (auto item = parameters.rbegin(); item != parameters.rend(); ++item) {
+    const at::Tensor& parameter = item->second;
+    auto open = std::ranges::find_if(filling, [&](const auto& candidate) {
+      const at::Tensor& member = candidate.first->slots[0].parameter;
+      return member.dtype() == parameter.dtype() && member.device() == parameter.device() &&
+             candidate.second * member.itemsize() < options_.bytes;
+    });
+    if (open == filling.end()) {
+      buckets_.push_back({.index = buckets_.size()});
+      open = filling.emplace(open, &buckets_.back(), 0);
+    }
+    auto& [bucket, elements] = *open;
+    bucket->slots.push_back(
+        {.name = item->first, .parameter = parameter, .bucket = bucket, .offset = elements});
+    elements += round_up(parameter.numel(), kLineBytes / parameter.element_size());
+  }
+  for (const auto& [bucket, elements] : filling) allocate(*bucket, elements);
+}
+
+void Buckets::allocate(Bucket& bucket, int64_t elements) {
+  const at::Tensor& like = bucket.slots[0].parameter;
+  const int64_t line = kLineBytes / like.element_size();
+  const int64_t padded = round_up(std::max<int64_t>(elements, 1), line * group_.size());
+  bucket.shard_size = padded / group_.size();
+  bucket.shard_begin = bucket.shard_size * group_.rank();
+  bucket.gradients = group_.shared_zeros({padded}, like.options());
+  if (options_.hold_weights) {
+    bucket.weights = group_.shared_zeros({padded}, like.options());
+    bucket.peer_gradients = group_.peer_views(bucket.gradients);
+    bucket.peer_weights = group_.peer_views(bucket.weights);
+  }
+  for (Slot& slot : bucket.slots) {
+    slot.index = slots_.size();
+    slot.gradient = view_for(slot, bucket.gradients);
+    if (options_.hold_weights) slot.weight = view_for(slot, bucket.weights);
+    slot.hold_weight();
+    slots_.push_back(&slot);
+  }
+}
+
+at::DimVector dense_strides(const at::Tensor& tensor) {
+  if (tensor.is_non_overlapping_and_dense()) return at::DimVector(tensor.strides());
+  return c10::contiguous_strides(tensor.sizes());
+}
+
+std::optional<kernels::DType> kernel_dtype(const at::Tensor& tensor) {
+  if (!tensor.is_cpu()) return std::nullopt;
+  if (tensor.scalar_type() == at::kFloat) return kernels::DType::Float32;
+  if (tensor.scalar_type() == at::kDouble) return kernels::DType::Float64;
+  if (tensor.scalar_type() == at::kBFloat16) return kernels::DType::BFloat16;
+  if (tensor.scalar_type() == at::kHalf) return kernels::DType::Float16;
+  return std::nullopt;
+}
+
+double sum_of_squares(const at::Tensor& dense) {
+  const auto dtype = kernel_dtype(dense);
+  if (!dtype) return dense.abs().to(at::kDouble).square().sum().item<double>();
+  return kernels::sum_of_squares(*dtype, static_cast<const std::byte*>(dense.const_data_ptr()),
+                                 dense.numel());
+}
+
+}  // namespace lockstep::parallel

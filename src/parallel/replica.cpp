@@ -1,0 +1,196 @@
+#include "parallel/replica.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/utils.h>
+
+#include <map>
+#include <span>
+#include <unordered_set>
+
+#include "lockstep/agreement.h"
+
+namespace lockstep::parallel {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// A type of our own, by which a parameter that is hooked already can be recognised.
+struct Hook : autograd::FunctionPostHook {
+  explicit Hook(std::function<void()> call) : call(std::move(call)) {}
+  autograd::variable_list operator()(const autograd::variable_list& outputs,
+                                     const autograd::variable_list& /*inputs*/) override {
+    call();
+    return outputs;
+  }
+  std::function<void()> call;
+};
+
+std::vector<std::string> describe(const NamedTensors& tensors) {
+  std::vector<std::string> facts;
+  for (const auto& [name, tensor] : tensors) {
+    facts.push_back(fmt::format("{} of {}[{}]", name, c10::getDtypeNames(tensor.scalar_type()).first,
+                                fmt::join(tensor.sizes(), ", ")));
+    if (!tensor.is_contiguous())
+      facts.back() += fmt::format(" with strides {}", fmt::join(tensor.strides(), ", "));
+  }
+  return facts;
+}
+
+// Two tensors over one block of memory would come apart when their values move into a bucket.
+void refuse_aliases(const NamedTensors& parameters) {
+  std::map<const char*, const NamedTensors::value_type*> by_address;
+  const auto refuse = [](const auto& a, const auto& b) {
+    if (a.second.is_same(b.second)) return;
+    throw InputError(
+        fmt::format("parameters {} and {} share memory but are two tensors: to tie weights, use "
+                    "one tensor in both places",
+                    a.first, b.first));
+  };
+  for (const auto& item : parameters) {
+    if (item.second.numel() == 0 || !item.second.is_non_overlapping_and_dense()) continue;
+    refuse(*by_address.emplace(static_cast<const char*>(item.second.const_data_ptr()), &item).first->second,
+           item);
+  }
+  for (auto it = by_address.begin(); it != by_address.end() && std::next(it) != by_address.end(); ++it) {
+    if (it->first + it->second->second.nbytes() > std::next(it)->first)
+      refuse(*it->second, *std::next(it)->second);
+  }
+}
+
+// Rank 0 keeps its stream, so what it builds later is the same at any number of ranks.
+void separate_random_streams(int rank) {
+  if (rank == 0) return;
+  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;  // so that ranks differ in the low bits, which seed the CPU
+  torch::manual_seed(at::empty({}, at::kLong).random_().item<int64_t>() + kOdd * rank);
+}
+
+}  // namespace
+
+// A parameter's hook. Frozen parameters have one too, which fires once they are unfrozen.
+class Replica::Tracked {
+ public:
+  Tracked(const std::string& name, const at::Tensor& parameter, const Listener& listener) {
+    if (!parameter.is_floating_point() && !parameter.is_complex()) return;
+    const bool trainable = parameter.requires_grad();
+    accumulator_ = autograd::impl::grad_accumulator(parameter.set_requires_grad(true));
+    parameter.set_requires_grad(trainable);
+    for (const auto& hook : accumulator_->post_hooks()) {
+      if (dynamic_cast<Hook*>(hook.get()) == nullptr) continue;
+      throw InputError(
+          fmt::format("parameter {} belongs to another DistributedDataParallel or TrainStep: use "
+                      "one of them at a time",
+                      name));
+    }
+    key_ =
+        accumulator_->add_post_hook(std::make_unique<Hook>([&listener, parameter] { listener(parameter); }));
+  }
+  Tracked(const Tracked&) = delete;
+  Tracked& operator=(const Tracked&) = delete;
+  ~Tracked() {
+    if (accumulator_) accumulator_->del_post_hook(key_);
+    if (slot != nullptr) slot->parameter = at::Tensor();
+  }
+
+  Slot* slot = nullptr;
+
+ private:
+  decltype(autograd::impl::grad_accumulator({})) accumulator_;
+  uintptr_t key_ = 0;
+};
+
+Replica::Replica(Group group, Model model, BucketOptions options, Listener listener)
+    : group_(std::move(group)),
+      model_(std::move(model)),
+      listener_(std::move(listener)),
+      buckets_(group_, options) {
+  require_same(group_, "the model", describe(model_.state()));
+  refresh();
+  broadcast_buffers();
+  separate_random_streams(group_.rank());
+}
+
+Replica::~Replica() = default;
+
+void Replica::refresh(bool may_adopt) {
+  NamedTensors parameters = model_.parameters();
+  const auto same = [](const auto& a, const auto& b) { return a.second.is_same(b.second); };
+  if (!std::ranges::equal(parameters, listed_, same)) {
+    for (const auto& [name, parameter] : parameters) {
+      if (may_adopt || knows(parameter)) continue;
+      throw InputError(
+          fmt::format("parameter {} was added or replaced after the model was wrapped: call "
+                      "refresh() on every rank after such a change",
+                      name));
+    }
+    adopt(parameters);
+    listed_ = std::move(parameters);
+  }
+
+  NamedTensors unfrozen;
+  std::unordered_set<const void*> seen;
+  for (const auto& [name, parameter] : listed_) {
+    if (const Slot* slot = slot_of(parameter)) {
+      const at::Tensor& view = slot->gradient;
+      if (parameter.dtype() != view.dtype() || parameter.device() != view.device() ||
+          parameter.sizes() != view.sizes()) {
+        throw InputError(
+            fmt::format("parameter {} changed its dtype, device or size after the model was "
+                        "wrapped: convert the model first",
+                        name));
+      }
+      slot->hold_weight();
+    } else if (parameter.requires_grad() && seen.insert(parameter.unsafeGetTensorImpl()).second) {
+      unfrozen.emplace_back(name, parameter);
+    }
+  }
+  if (!unfrozen.empty()) give_slots(unfrozen);
+}
+
+void Replica::adopt(const NamedTensors& parameters) {
+  // With the frozen ones marked, ranks cannot disagree on whether any parameter needs a slot.
+  std::vector<std::string> facts = describe(parameters);
+  std::unordered_set<const void*> present;
+  for (size_t i = 0; i < facts.size(); ++i) {
+    const at::Tensor& parameter = parameters[i].second;
+    if (!parameter.requires_grad()) facts[i] += ", frozen";
+    if (!present.insert(parameter.unsafeGetTensorImpl()).second) facts[i] += ", tied";
+  }
+  require_same(group_, "the model", facts);
+  refuse_aliases(parameters);
+
+  std::erase_if(tracked_, [&](const auto& item) { return !present.contains(item.first); });
+  for (const auto& [name, parameter] : parameters) {
+    if (knows(parameter)) continue;
+    tracked_.emplace(parameter.unsafeGetTensorImpl(), std::make_unique<Tracked>(name, parameter, listener_));
+    group_.broadcast(parameter.detach());
+  }
+}
+
+void Replica::give_slots(const NamedTensors& parameters) {
+  require_same(group_, "the set of trainable parameters", describe(parameters));
+  const size_t first = buckets_.slots().size();
+  buckets_.add(parameters);
+  for (Slot* slot : std::span(buckets_.slots()).subspan(first)) {
+    tracked_.at(slot->parameter.unsafeGetTensorImpl())->slot = slot;
+  }
+}
+
+const Slot* Replica::slot_of(const at::Tensor& parameter) const {
+  const auto found = tracked_.find(parameter.unsafeGetTensorImpl());
+  return found == tracked_.end() ? nullptr : found->second->slot;
+}
+
+void Replica::drop_gradients() const {
+  for (const Slot* slot : buckets_.slots()) slot->expose(false);
+}
+
+void Replica::reject_step(const std::string& what) const {
+  drop_gradients();
+  buffers_.heal();
+  throw NonFiniteError(
+      what + " is not finite, so no weight was changed: check the data, or lower the learning rate");
+}
+
+}  // namespace lockstep::parallel

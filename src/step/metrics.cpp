@@ -1,0 +1,46 @@
+#include "lockstep/metrics.h"
+
+#include <ATen/ATen.h>
+
+#include "lockstep/loader.h"
+
+namespace lockstep {
+
+void Meter::add(const at::Tensor& loss, const at::Tensor& outputs, const at::Tensor& targets) {
+  const int64_t count = targets.size(0);
+  if (count == 0) return;
+  sums_[kSamples] += count;
+  sums_[kLoss] += loss.item<double>() * count;
+  if (targets.scalar_type() != at::kLong || outputs.dim() != targets.dim() + 1) return;
+  if (outputs.size(1) < 2 || outputs.sizes().slice(2) != targets.sizes().slice(1)) return;
+  sums_[kLabels] += targets.ge(0).count_nonzero().item<double>();  // PyTorch's ignore_index is negative
+  sums_[kCorrect] += outputs.argmax(1).eq(targets).count_nonzero().item<double>();
+}
+
+Metrics Meter::total(const Group& group) const {
+  auto sums = sums_;
+  group.all_reduce(at::from_blob(sums.data(), {std::ssize(sums)}, at::kDouble));
+  Metrics metrics{.loss = sums[kLoss] / sums[kSamples], .samples = static_cast<int64_t>(sums[kSamples])};
+  if (sums[kLabels] > 0) metrics.accuracy = sums[kCorrect] / sums[kLabels];
+  return metrics;
+}
+
+Metrics evaluate(const Group& group, const Model& model, const data::Dataset& dataset, const Loss& loss,
+                 const EvaluateOptions& options) {
+  if (!model.forward)
+    throw InputError("evaluate needs a forward() from one tensor to one tensor: use a Meter");
+  synchronize(group, model);
+  const Loader loader(group, dataset, {.batch_size = options.batch_size, .shuffle = false});
+  const at::NoGradGuard no_grad;
+  Meter meter;
+  model.in_eval_mode([&] {
+    for (const auto& [inputs, targets] : loader) {
+      if (inputs.size(0) == 0) continue;
+      const at::Tensor outputs = model.forward(inputs);
+      meter.add(loss(outputs, targets), outputs, targets);
+    }
+  });
+  return meter.total(group);
+}
+
+}  // namespace lockstep

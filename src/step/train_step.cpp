@@ -1,0 +1,221 @@
+// Backward is seeded with the number of samples, so that gradients are sums over samples, which may be added
+// across calls and ranks in any grouping. The update divides by the total.
+
+#include "lockstep/train_step.h"
+
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+
+#include "step/sharded_update.h"
+
+namespace lockstep {
+namespace {
+
+// What ranks tell each other before an update, summed in one all-reduce.
+class Census {
+ public:
+  Census(size_t slots, int ranks) : values_(2 + slots + ranks), slots_(slots) {}
+
+  double& samples() { return values_[0]; }
+  double& fingerprint() { return values_[1]; }
+  // For each slot, how many ranks have a gradient. NaN if one of those is not finite.
+  std::span<double> users() { return std::span(values_).subspan(2, slots_); }
+  // For each rank, whether its loss was not finite.
+  std::span<double> bad_losses() { return std::span(values_).subspan(2 + slots_); }
+
+  void sum_over(const Group& group) {
+    group.all_reduce(at::from_blob(values_.data(), {std::ssize(values_)}, at::kDouble));
+  }
+
+ private:
+  std::vector<double> values_;
+  size_t slots_;
+};
+
+const TrainStepOptions& validated(const TrainStepOptions& options) {
+  if (options.accumulate < 1) {
+    throw InputError(fmt::format("accumulate is {}, but must be 1 or more", options.accumulate));
+  }
+  if (options.max_grad_norm && !(*options.max_grad_norm > 0)) {
+    throw InputError(fmt::format("max_grad_norm is {}, but must be above 0", *options.max_grad_norm));
+  }
+  return options;
+}
+
+}  // namespace
+
+class TrainStep::Impl {
+ public:
+  Impl(const Group& group, const Model& model, torch::optim::Optimizer& optimizer, Loss loss,
+       const TrainStepOptions& options)
+      : options_(validated(options)),
+        optimizer_(optimizer),
+        fused_(dynamic_cast<optim::Optimizer*>(&optimizer)),
+        loss_(std::move(loss)),
+        replica_(group, model, {.bytes = options.bucket_bytes, .hold_weights = fused_ != nullptr},
+                 [this](const at::Tensor& parameter) { on_gradient(parameter); }) {
+    if (fused_ != nullptr) fused_->gather_state();  // an earlier TrainStep may have cut it differently
+    check_optimizer();
+  }
+
+  at::Tensor run(const at::Tensor& inputs, const at::Tensor& targets) {
+    if (!replica_.model().forward) {
+      throw InputError(
+          "the model has no forward() from one tensor to one tensor: call step(count, mean_loss)");
+    }
+    return run(inputs.size(0), [&] {
+      const at::Tensor result = replica_.model().forward(inputs);
+      outputs = result.detach();
+      return loss_(result, targets);
+    });
+  }
+
+  at::Tensor run(int64_t count, const std::function<at::Tensor()>& mean_loss) {
+    if (count < 0) throw InputError(fmt::format("a batch cannot have {} samples", count));
+    replica_.refresh();
+    check_optimizer();
+    if (calls_ == 0) replica_.drop_gradients();
+    outputs = at::Tensor();
+    at::Tensor loss = count == 0 ? at::zeros({}) : accumulate(count, mean_loss);
+    if (++calls_ == options_.accumulate) flush();
+    return loss;
+  }
+
+  void flush() {
+    if (calls_ == 0) return;
+    const auto start_afresh = c10::make_scope_exit([&] { forget_calls(); });
+    const at::NoGradGuard no_grad;
+    const auto members = fused_ != nullptr ? optim::members_of(*fused_) : std::vector<optim::Member>();
+    Census census = take_census();
+    if (census.samples() == 0) return;
+
+    double scale = 1 / census.samples();
+    if (fused_ == nullptr) {
+      for (const auto& bucket : replica_.buckets().all()) group().all_reduce(bucket.gradients);
+    } else if (options_.max_grad_norm) {
+      step::reduce_to_shards(replica_);
+    }
+    if (options_.max_grad_norm) {
+      grad_norm = scale * step::norm_of_shards(replica_);
+      scale *= std::min(1.0, *options_.max_grad_norm / (*grad_norm + 1e-6));  // as clip_grad_norm_ does
+    }
+    if (fused_ != nullptr) {
+      step::update_shards(replica_, *fused_, members, census.users(), scale,
+                          options_.max_grad_norm.has_value());
+    } else {
+      for (const auto& bucket : replica_.buckets().all()) bucket.gradients.mul_(scale);
+      for (const auto* slot : replica_.buckets().slots()) slot->expose(census.users()[slot->index] > 0);
+      optimizer_.step();
+    }
+    if (options_.broadcast_buffers) replica_.broadcast_buffers();
+  }
+
+  at::Tensor outputs;
+  std::optional<double> grad_norm;
+
+ private:
+  const Group& group() const { return replica_.group(); }
+
+  // Moving each gradient at once finds it in the cache, and frees its memory for the rest of backward.
+  void on_gradient(const at::Tensor& parameter) const {
+    if (const auto* slot = in_backward_ ? replica_.slot_of(parameter) : nullptr) slot->collect();
+  }
+
+  void check_optimizer() const {
+    for (const auto& param_group : optimizer_.param_groups()) {
+      for (const at::Tensor& parameter : param_group.params()) {
+        if (replica_.knows(parameter)) continue;
+        throw InputError(c10::str("the optimizer has a parameter of shape ", parameter.sizes(),
+                                  " that is not in the model: register it, or if it was replaced, give the "
+                                  "optimizer the new one in its place"));
+      }
+    }
+  }
+
+  at::Tensor accumulate(int64_t count, const std::function<at::Tensor()>& mean_loss) {
+    const at::AutoGradMode with_grad(true);
+    const at::Tensor loss = mean_loss();
+    if (loss.numel() != 1)
+      throw InputError(c10::str("the loss must be one number, not of shape ", loss.sizes()));
+    in_backward_ = true;
+    const auto leave = c10::make_scope_exit([&] { in_backward_ = false; });
+    try {
+      loss.backward(at::full(loss.sizes(), static_cast<double>(count), loss.options()));
+    } catch (...) {
+      forget_calls();  // their sums now hold a part of this one
+      throw;
+    }
+    samples_ += count;
+    loss_is_finite_ &= std::isfinite(loss.item<double>());
+    return loss.detach();
+  }
+
+  // Also the point after which ranks may read each other's gradients. Throws on every rank or on none.
+  Census take_census() {
+    const auto& slots = replica_.buckets().slots();
+    Census census(slots.size(), group().size());
+    for (const parallel::Slot* slot : slots) {
+      slot->collect();
+      if (!slot->has_gradient()) continue;
+      const bool finite = std::isfinite(parallel::sum_of_squares(slot->gradient));
+      census.users()[slot->index] = finite ? 1 : NAN;
+    }
+    census.bad_losses()[group().rank()] = !loss_is_finite_;
+    const double fingerprint = fused_ != nullptr ? optim::fingerprint(*fused_) : 0;
+    census.fingerprint() = fingerprint;
+    census.samples() = static_cast<double>(samples_);
+    census.sum_over(group());
+
+    if (census.fingerprint() != fingerprint * group().size()) {
+      throw InputError(
+          "the optimizer's learning rate or other options differ between ranks: step a scheduler on "
+          "every rank, and with the same metric");
+    }
+    for (int rank = 0; rank < group().size(); ++rank) {
+      if (census.bad_losses()[rank] != 0) replica_.reject_step(fmt::format("the loss on rank {}", rank));
+    }
+    for (const parallel::Slot* slot : slots) {
+      if (std::isnan(census.users()[slot->index])) replica_.reject_step("the gradient of " + slot->name);
+    }
+    return census;
+  }
+
+  void forget_calls() {
+    replica_.drop_gradients();
+    calls_ = 0;
+    samples_ = 0;
+    loss_is_finite_ = true;
+  }
+
+  TrainStepOptions options_;
+  torch::optim::Optimizer& optimizer_;
+  optim::Optimizer* fused_;
+  Loss loss_;
+  parallel::Replica replica_;
+  bool in_backward_ = false;
+  // Since the last update.
+  int calls_ = 0;
+  int64_t samples_ = 0;
+  bool loss_is_finite_ = true;
+};
+
+TrainStep::TrainStep(const Group& group, const Model& model, torch::optim::Optimizer& optimizer, Loss loss,
+                     const TrainStepOptions& options)
+    : impl_(std::make_unique<Impl>(group, model, optimizer, std::move(loss), options)) {}
+TrainStep::TrainStep(TrainStep&&) noexcept = default;
+TrainStep& TrainStep::operator=(TrainStep&&) noexcept = default;
+TrainStep::~TrainStep() = default;
+
+at::Tensor TrainStep::operator()(const at::Tensor& inputs, const at::Tensor& targets) {
+  return impl_->run(inputs, targets);
+}
+
+at::Tensor TrainStep::operator()(int64_t count, const std::function<at::Tensor()>& mean_loss) {
+  return impl_->run(count, mean_loss);
+}
+
+void TrainStep::flush() { impl_->flush(); }
+const at::Tensor& TrainStep::outputs() const { return impl_->outputs; }
+std::optional<double> TrainStep::grad_norm() const { return impl_->grad_norm; }
+
+}  // namespace lockstep
