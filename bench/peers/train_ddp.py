@@ -1,0 +1,117 @@
+"""Steady training speed of well-tuned PyTorch on the CPU.
+
+    torchrun --standalone --nproc-per-node 2 train_ddp.py mnist-cnn --data DIR
+
+The data is held as tensors and normalised a batch at a time. Models are channels-last, the optimizer is
+fused, gradients are bucket views, the graph is static, and no step reads a value. bench/train.py also tunes
+malloc for it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from workloads import WORKLOADS, Samples, Workload
+
+Step = Callable[[], Tensor]
+
+
+def batches(samples: Samples, work: Workload) -> Callable[[], Samples]:
+    x, y = samples
+    order = torch.randperm(len(y))[dist.get_rank() :: dist.get_world_size()]
+    cursor = torch.arange(work.batch)
+    if x.dtype == torch.uint8:
+        x = x.permute(0, 2, 3, 1).contiguous()
+    scale = 1 / (255 * torch.tensor(work.std))
+    shift = -torch.tensor(work.mean) * 255 * scale
+
+    def next_batch() -> Samples:
+        picked = order[cursor]
+        cursor.add_(work.batch).remainder_(len(order))
+        inputs = x.index_select(0, picked)
+        if inputs.dtype == torch.uint8:
+            inputs = torch.addcmul(shift, inputs.float(), scale).permute(0, 3, 1, 2)
+        return inputs, y.index_select(0, picked)
+
+    return next_batch
+
+
+def build_step(work: Workload, args: argparse.Namespace) -> Step:
+    model = work.model()
+    next_batch = batches(work.data(args.data), work)
+    model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if dist.get_world_size() > 1:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    optimizer = work.optimizer(model.parameters(), fused=True, **work.options)
+
+    def mean_loss(inputs: Tensor, targets: Tensor) -> Tensor:
+        return work.loss(model(inputs), targets)
+
+    forward = torch.compile(mean_loss) if args.mode == "compiled" else mean_loss
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        loss = forward(*next_batch())
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def seconds_for(step: Step, count: int) -> tuple[float, float]:
+    """The slowest rank's time for `count` steps, and this rank's last loss."""
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(count):
+        loss = step()
+    elapsed = torch.tensor(time.perf_counter() - start)
+    dist.all_reduce(elapsed, dist.ReduceOp.MAX)
+    return elapsed.item(), loss.item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--mode", default="tuned", choices=["tuned", "compiled"])
+    parser.add_argument("--data", type=Path, required=True, help="holds mnist/")
+    parser.add_argument("--batch-factor", type=int, default=1, help="lets one process take N ranks' batch")
+    parser.add_argument("--seconds", type=float, default=3)
+    args = parser.parse_args()
+
+    dist.init_process_group("gloo")
+    for name in args.workloads:
+        work = dataclasses.replace(WORKLOADS[name], batch=WORKLOADS[name].batch * args.batch_factor)
+        torch.manual_seed(0)
+        start = time.perf_counter()
+        step = build_step(work, args)
+        seconds_for(step, 3)
+        warm_up = time.perf_counter() - start
+        count = max(2, int(args.seconds / seconds_for(step, 3)[0]))
+        seconds, loss = sorted(seconds_for(step, count) for _ in range(3))[1]
+        result = {
+            "workload": name,
+            "mode": args.mode,
+            "bf16": False,
+            "ranks": dist.get_world_size(),
+            "step_ms": round(1e3 * seconds / count, 4),
+            "samples_per_second": round(count * work.batch * dist.get_world_size() / seconds),
+            "warm_up_s": round(warm_up, 1),
+            "loss": round(loss, 3),
+        }
+        if dist.get_rank() == 0:
+            print(json.dumps(result), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
