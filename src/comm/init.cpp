@@ -14,6 +14,7 @@
 #include "cluster/topology.h"
 #include "launch/store.h"
 #include "launch/tcp_store.h"
+#include "lockstep/memory.h"
 
 namespace lockstep {
 namespace {
@@ -162,6 +163,7 @@ Group join(const Job& job, GroupOptions options, const CoreShare& cores) {
 
 Group init(GroupOptions options) {
   const Job job = current_job();
+  use_caching_allocator();
   const CoreShare cores;
   if (job.size == 1) {
     cores.apply(nullptr);
