@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from support.hosts import hosts  # noqa: F401
-from support.jobs import jobs  # noqa: F401
+from support.jobs import jobs, probe  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 

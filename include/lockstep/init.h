@@ -9,7 +9,7 @@ namespace lockstep {
 /// ranks. With no launcher, that is a group of one. Collective: each call forms a new group.
 ///
 /// The first call also divides the usable cores among the ranks that share them, by setting LibTorch's
-/// thread count, unless OMP_NUM_THREADS is set.
+/// thread count, unless OMP_NUM_THREADS is set. A program that sets the count itself does so afterwards.
 Group init(GroupOptions options = {});
 
 }  // namespace lockstep

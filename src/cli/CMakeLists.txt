@@ -3,8 +3,7 @@
 add_executable(lockstep_command info.cpp main.cpp run.cpp run_flags.cpp)
 set_target_properties(lockstep_command PROPERTIES OUTPUT_NAME lockstep)
 target_include_directories(lockstep_command PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_compile_definitions(lockstep_command PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}"
-                                                    LOCKSTEP_PYTHON="${Python_EXECUTABLE}")
+target_compile_definitions(lockstep_command PRIVATE LOCKSTEP_PYTHON="${Python_EXECUTABLE}")
 target_link_libraries(lockstep_command PRIVATE lockstep_core lockstep_fmt nlohmann_json::nlohmann_json)
 add_dependencies(lockstep_command lockstep_store)
 

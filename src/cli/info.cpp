@@ -8,6 +8,7 @@
 #include "cluster/gpus.h"
 #include "launch/store.h"
 #include "lockstep/job.h"
+#include "lockstep/version.h"
 
 namespace lockstep::cli {
 namespace {

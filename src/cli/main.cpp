@@ -5,6 +5,7 @@
 
 #include "cli/commands.h"
 #include "lockstep/error.h"
+#include "lockstep/version.h"
 #include "support/descriptor.h"
 
 namespace {

@@ -80,17 +80,16 @@ launch::SupervisorOptions read_signals(const RunFlags& flags) {
   return options;
 }
 
-/// The job of srun or mpirun, if this launcher is one of its several tasks and the flags leave room for it.
-std::optional<Job> scheduled_job(const RunFlags& flags) {
-  const auto hosts = flags.get("nnodes");
-  if (flags.is_on("standalone") || hosts == "1" || hosts == "1:1") return std::nullopt;
-  if (hosts && flags.get("rdzv-endpoint") && flags.get("rdzv-backend") == "c10d") return std::nullopt;
+/// The job of srun or mpirun, if its tasks are this job's launchers. `hosts` is their number, if it was
+/// given.
+std::optional<Job> scheduled_job(std::optional<int> hosts) {
+  if (hosts == 1) return std::nullopt;
   const Job job = scheduler_job();
-  if (job.size == 1) return std::nullopt;
+  if (job.size == 1 || job.size != hosts.value_or(job.size)) return std::nullopt;
   if (job.local_size > 1 && !hosts)
     throw InputError(
-        fmt::format("{} started {} launchers on this host: start one a host (srun --ntasks-per-node=1), "
-                    "or start the program with no `lockstep run`",
+        fmt::format("{} started {} launchers on this host: start one a host "
+                    "(srun --ntasks-per-node=1), or start the program with no `lockstep run`",
                     job.launcher, job.local_size));
   return job;
 }
@@ -167,13 +166,17 @@ void read_rendezvous(const RunFlags& flags, RunConfig& config) {
   if (backend != "static" && backend != "c10d")
     throw InputError("--rdzv-backend " + backend + " is not supported: use c10d, which needs no server");
   const bool is_static = backend == "static";
-  const auto job = scheduled_job(flags);
+
   auto& rules = config.rules;
   auto& rendezvous = config.rendezvous;
-  read_host_range(flags.get("nnodes").value_or(std::to_string(job ? job->size : 1)), rules);
+  const auto hosts = flags.get("nnodes");
+  if (hosts) read_host_range(*hosts, rules);
+  const auto job = scheduled_job(hosts || standalone ? std::optional(rules.max_hosts) : std::nullopt);
+  if (job && !hosts) rules.min_hosts = rules.max_hosts = job->size;
   rules.max_restarts = int(parse_integer(flags.get("max-restarts").value_or("0"), "--max-restarts"));
   read_timing(flags, is_static, config);
-  config.id = flags.get("rdzv-id").value_or(job && !job->id.empty() ? job->id : "none");
+  // A host that joins later comes from another step, so only a job of fixed places is named after its own.
+  config.id = flags.get("rdzv-id").value_or(is_static && job && !job->id.empty() ? job->id : "none");
 
   if (standalone) {
     if (rules.min_hosts > 1) throw InputError("--standalone is for one host, but --nnodes asks for more");

@@ -154,9 +154,7 @@ Group join(const Job& job, GroupOptions options, const CoreShare& cores) {
       room.check({"reached"}))
     options.address = room.get_to_str("reached");
 
-  Group world(within("world", meeting.room()), job.rank, job.size, options);
-  world.barrier();  // Rank 0 may serve the store, and must not leave while another rank still reads it.
-  return world;
+  return {within("world", meeting.room()), job.rank, job.size, options};
 }
 
 }  // namespace

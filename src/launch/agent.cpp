@@ -103,7 +103,7 @@ class Agent {
     const bool concerns_us = status_.round >= 0 || plan->phase == Plan::Ended;
     if (is_news && concerns_us && !plan->news.empty()) supervisor_.say(plan->news);
     if (plan->notices > status_.notices) {
-      supervisor_.notify(plan->notice_signal);
+      if (supervisor_.running()) supervisor_.notify(plan->notice_signal);
       status_.notices = plan->notices;
       notices_passed_on_ = supervisor_.notices().count;
     }

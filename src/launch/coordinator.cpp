@@ -211,7 +211,7 @@ void Coordinator::judge(const std::vector<Status>& hosts, const Hosts& present) 
       return end(code, outcome(fmt::format("all {} restarts are spent", rules_.max_restarts)));
     announce(outcome("starting the workers again (" + count + ")"));
   } else {
-    return announce(fmt::format("the job has grown to {} hosts: starting the workers again",
+    return announce(fmt::format("the job now has {} hosts: starting the workers again",
                                 std::min(int(present.size()), rules_.max_hosts)));
   }
   ++restarts_spent_;

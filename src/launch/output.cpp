@@ -72,8 +72,8 @@ void Console::end_line(const void* writer) {
   if (open_line_ == writer) add(writer, "", "\n");
 }
 
-void Console::flush(bool wait) {
-  for (pollfd ready = {fd_, POLLOUT}; queued() > 0 && poll(&ready, 1, wait ? -1 : 0) > 0;) {
+void Console::flush(std::chrono::milliseconds patience) {
+  for (pollfd ready = {fd_, POLLOUT}; queued() > 0 && poll(&ready, 1, int(patience.count())) > 0;) {
     // A pipe that is ready takes this much without blocking, and in one piece even if others write to it.
     auto piece = std::string_view(queue_).substr(written_, PIPE_BUF);
     if (const size_t end = piece.rfind('\n'); end != kNone) piece = piece.substr(0, end + 1);

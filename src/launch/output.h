@@ -21,8 +21,8 @@ class Console {
   void add(const void* writer, std::string_view prefix, std::string_view text);
   /// Ends the line that `writer` left unfinished, if any.
   void end_line(const void* writer);
-  /// Writes what can be written at once, or everything.
-  void flush(bool wait = false);
+  /// Writes until the reader has been unready for `patience`.
+  void flush(std::chrono::milliseconds patience = {});
 
   int fd() const { return fd_; }
   bool is_terminal() const { return terminal_; }

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <fstream>
 #include <optional>
+#include <sstream>
 
 #include "cluster/environment.h"
 #include "cluster/text.h"
@@ -15,6 +16,8 @@ namespace {
 
 namespace env = cluster::env;
 namespace fs = std::filesystem;
+
+constexpr auto kBinaryMark = "\177ELF";
 
 bool is_there(const fs::path& path) { return access(path.c_str(), F_OK) == 0; }
 
@@ -48,14 +51,32 @@ std::string find_python(const std::string& default_python) {
   throw InputError(std::string("there is no Python to run: activate an environment, or set ") + env::kPython);
 }
 
+std::string first_line_of(const fs::path& path) {
+  char start[256] = "";
+  std::ifstream(path, std::ios::binary).get(start, sizeof start);
+  return start;
+}
+
 /// Python also runs folders and zip files, and a script needs no suffix.
 bool is_for_python(const fs::path& path) {
   if (path.extension() == ".py" || !fs::is_regular_file(path)) return true;
-  char start[256] = "";
-  std::ifstream(path, std::ios::binary).get(start, sizeof start);
-  const std::string_view first_line = start;
-  if (first_line.starts_with("#!")) return first_line.find("python") != std::string_view::npos;
-  return !first_line.starts_with("\177ELF") && path.extension() != ".sh";
+  const std::string line = first_line_of(path);
+  if (line.starts_with("#!")) return line.find("python") != std::string::npos;
+  return !line.starts_with(kBinaryMark) && path.extension() != ".sh";
+}
+
+/// Reports once what the kernel would refuse for each worker, and in words that blame the wrong file.
+std::string runnable(const std::string& path) {
+  const auto refuse = [&](const std::string& why) { throw InputError("cannot run '" + path + "': " + why); };
+  if (!is_executable(path)) refuse("it is not executable (chmod +x makes it so)");
+  const std::string line = first_line_of(path);
+  if (line.starts_with(kBinaryMark) || access(path.c_str(), R_OK) != 0) return path;
+  if (!line.starts_with("#!")) refuse("it is not a binary, and its first bytes are not #!");
+  if (line.ends_with('\r')) refuse("it has Windows line ends (dos2unix removes them)");
+  std::string interpreter;
+  std::istringstream(line.substr(2)) >> interpreter;
+  if (!is_executable(interpreter)) refuse("its interpreter '" + interpreter + "' is missing");
+  return path;
 }
 
 }  // namespace
@@ -67,11 +88,9 @@ std::vector<std::string> command_for(const std::string& program, ProgramKind kin
     // A folder here, such as a checkout, must not hide a command of the same name.
     const bool is_file_here = is_there(program) && !fs::is_directory(program);
     const auto command = find_command(program);
-    if (command && (kind == ProgramKind::Executable || !is_file_here)) return {*command};
-    if (is_file_here && (kind == ProgramKind::Executable || !is_for_python(program))) {
-      if (is_executable(program)) return {program};
-      throw InputError("cannot run '" + program + "': it is not executable (chmod +x makes it so)");
-    }
+    if (command && (kind == ProgramKind::Executable || !is_file_here)) return {runnable(*command)};
+    if (is_file_here && (kind == ProgramKind::Executable || !is_for_python(program)))
+      return {runnable(program)};
   }
   if (!is_there(program)) throw InputError("cannot run '" + program + "': there is no such file or command");
   if (fs::is_directory(program) && (kind == ProgramKind::Executable || !is_there(program + "/__main__.py")))

@@ -50,26 +50,31 @@ Value decode(const std::string& bytes) {
   return nlohmann::json::from_cbor(bytes).get<Value>();
 }
 
+std::shared_ptr<const Listener> share_listener(const std::string& address, uint16_t port) {
+  return std::make_shared<Listener>(cluster::listen_on(address, port));
+}
+
 /// A job on one host: the coordinator is called directly, and every round's store has the same port.
 class OneHost : public Rendezvous {
  public:
   explicit OneHost(const RunConfig& config)
       : coordinator_(config.rules),
-        listener_(cluster::listen_on(config.rendezvous.endpoint.host, config.rendezvous.endpoint.port)) {}
+        listener_(share_listener(config.rendezvous.endpoint.host, config.rendezvous.endpoint.port)) {}
 
   std::optional<Plan> exchange(const Status& status) override {
+    store_.check();
     return coordinator_.update({status}, Clock::now());
   }
   Endpoint prepare_store(const Plan&) override {
-    store_.reset();
-    return listener_.endpoint;
+    store_.stop();
+    return listener_->endpoint;
   }
-  void serve_store() override { store_ = load_torch_module().serve(listener_); }
+  void serve_store() override { store_.start(listener_); }
 
  private:
   Coordinator coordinator_;
-  Listener listener_;
-  std::unique_ptr<Store> store_;
+  std::shared_ptr<const Listener> listener_;
+  StoreServer store_;
 };
 
 /// The address on which this host is to serve the store, if it is to.
@@ -218,6 +223,7 @@ class ManyHosts : public Rendezvous {
   }
 
   std::optional<Plan> exchange(const Status& status) override {
+    store_.check();
     Courier& courier = *courier_;
     eventfd_t ignored = 0;
     eventfd_read(courier.wake.get(), &ignored);
@@ -244,21 +250,20 @@ class ManyHosts : public Rendezvous {
   }
 
   Endpoint prepare_store(const Plan& plan) override {
-    store_.reset();
+    store_.stop();
     const std::lock_guard lock(courier_->mutex);
     const bool known_to_peers = !cluster::is_loopback(courier_->reached) || plan.address.empty();
     return {known_to_peers ? courier_->reached : plan.address, plan.store_port};
   }
 
   void serve_store() override {
-    if (next_) store_ = load_torch_module().serve(*next_);
-    next_.reset();
+    if (next_) store_.start(std::move(next_));
   }
 
  private:
   uint16_t port_for(const Status& status) {
     if (status.state != Status::Ready || status.round <= 0) return courier_->listener->endpoint.port;
-    if (!next_) next_ = cluster::listen_on(listen_address_, 0);
+    if (!next_) next_ = share_listener(listen_address_, 0);
     return next_->endpoint.port;
   }
 
@@ -283,8 +288,8 @@ class ManyHosts : public Rendezvous {
   std::shared_ptr<Courier> courier_;
   std::string published_;
   std::string listen_address_;
-  std::optional<Listener> next_;
-  std::unique_ptr<Store> store_;
+  std::shared_ptr<const Listener> next_;
+  StoreServer store_;
 };
 
 }  // namespace

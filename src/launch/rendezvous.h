@@ -25,7 +25,7 @@ class Rendezvous {
 
   /// Where the workers of `plan` meet. If that is here, the last round's store and its keys are gone.
   virtual cluster::Endpoint prepare_store(const Plan& plan) = 0;
-  /// Serves that store, if it is here. Workers start first, since this may have to load LibTorch.
+  /// Serves that store, if it is here. Workers need not wait for it.
   virtual void serve_store() = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <thread>
 
 namespace lockstep::launch {
 
@@ -19,6 +20,23 @@ const TorchModule& load_torch_module() {
     return loaded;
   }();
   return *module;
+}
+
+void StoreServer::start(std::shared_ptr<const cluster::Listener> listener) {
+  // Detached, so that a job that is over does not wait for it.
+  std::packaged_task task([listener = std::move(listener)] { return load_torch_module().serve(*listener); });
+  starting_ = task.get_future();
+  std::thread(std::move(task)).detach();
+}
+
+void StoreServer::stop() {
+  if (starting_.valid()) store_ = starting_.get();
+  store_.reset();
+}
+
+void StoreServer::check() {
+  if (starting_.valid() && starting_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+    store_ = starting_.get();
 }
 
 }  // namespace lockstep::launch

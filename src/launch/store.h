@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <future>
 #include <memory>
 #include <string>
 #include <vector>
@@ -45,5 +46,19 @@ extern "C" const TorchModule* lockstep_torch_module();
 
 /// For code that does not: loads it, and silences it.
 const TorchModule& load_torch_module();
+
+/// Serves a store without making its owner wait for LibTorch to load. Clients wait in the listener's backlog.
+class StoreServer {
+ public:
+  void start(std::shared_ptr<const cluster::Listener> listener);
+  /// Returns once the listener's connections are no longer accepted.
+  void stop();
+  /// Throws if the store has failed to start.
+  void check();
+
+ private:
+  std::future<std::unique_ptr<Store>> starting_;
+  std::unique_ptr<Store> store_;
+};
 
 }  // namespace lockstep::launch

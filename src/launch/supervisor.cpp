@@ -100,7 +100,10 @@ Supervisor::Supervisor(SupervisorOptions options)
 Supervisor::~Supervisor() {
   kill();
   kill_descendants();
-  for (auto& console : consoles_) console.flush(stop_signal_ == 0);
+  running_ = false;
+  for (Worker& worker : workers_) worker.has_group = false;
+  while (stop_signal_ == 0 && std::ranges::any_of(consoles_, &Console::queued)) step();
+  for (auto& console : consoles_) console.flush(1s);
 }
 
 void Supervisor::start(const std::vector<WorkerSpec>& specs) {
@@ -121,20 +124,24 @@ void Supervisor::start(const WorkerSpec& spec) {
     for (const auto& stream : worker.streams) ends.push_back(stream->take_workers_end());
   }
   const pid_t supervisor = getpid();
-  worker.pid = checked(fork(), "start a process for rank " + std::to_string(spec.rank));
-  if (worker.pid == 0) {
-    [&]() noexcept {
-      setsid();
-      prctl(PR_SET_PDEATHSIG, SIGKILL);
-      if (getppid() != supervisor) _exit(1);
-      for (size_t i = 0; i < ends.size(); ++i) dup2(ends[i].get(), STDOUT_FILENO + int(i));
-      signals_ = {};
-      setrlimit(RLIMIT_NOFILE, &workers_file_limit_);
-      reset_signals(relayed_);
-      _exit(spec.main());
-    }();
-  }
+  // NOLINTNEXTLINE(bugprone-unsafe-functions): posix_spawn cannot set a parent-death signal.
+  const pid_t pid = spec.only_executes ? vfork() : fork();
+  if (pid == 0) become(spec, ends, supervisor);
+  if (pid < 0) throw_system_error("start a process for rank " + std::to_string(spec.rank));
+  worker.pid = pid;
   workers_.push_back(std::move(worker));
+}
+
+void Supervisor::become(const WorkerSpec& spec, const std::vector<Descriptor>& ends,
+                        pid_t supervisor) const noexcept {
+  setsid();
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != supervisor) _exit(1);
+  for (size_t i = 0; i < ends.size(); ++i) dup2(ends[i].get(), STDOUT_FILENO + int(i));
+  close(signals_.get());
+  setrlimit(RLIMIT_NOFILE, &workers_file_limit_);
+  reset_signals(relayed_);
+  _exit(spec.main());
 }
 
 void Supervisor::step(Clock::time_point limit, int wake_fd) {

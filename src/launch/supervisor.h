@@ -22,6 +22,8 @@ struct WorkerSpec {
   std::function<int()> main;
   /// For standard output and standard error. With none, the worker writes straight to the launcher's.
   std::optional<std::array<Route, 2>> routes;
+  /// Whether `main` changes no memory before it executes a program. It then needs no copy of the launcher's.
+  bool only_executes = false;
 };
 
 struct Failure {
@@ -84,6 +86,8 @@ class Supervisor {
   struct Worker;
 
   void start(const WorkerSpec& spec);
+  [[noreturn]] void become(const WorkerSpec& spec, const std::vector<Descriptor>& ends,
+                           pid_t supervisor) const noexcept;
   void wait_for_event(Clock::time_point limit, int wake_fd);
   void read_signals(Clock::time_point now);
   void on_stop_signal(int signal, Clock::time_point now);

@@ -3,6 +3,7 @@
 #include <c10/util/Flags.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <resolv.h>
 #include <torch/version.h>
 
 #include <filesystem>
@@ -18,6 +19,26 @@ namespace lockstep::launch {
 namespace {
 
 using TcpStorePointer = c10::intrusive_ptr<c10d::TCPStore>;
+
+/// Constructs a store on a thread of its own, and returns null if that takes longer than its timeout.
+///
+/// The constructor waits for ever on a server that accepts and says nothing, so the thread may be abandoned.
+/// It also asks DNS for its own socket's name, only to log it, and one lost reply costs five seconds. Name
+/// servers are set for each thread, so this one has none, and c10d's warning about that is held back.
+TcpStorePointer construct(const std::string& address, const c10d::TCPStoreOptions& options) {
+  constexpr int kErrorsOnly = 2;
+  std::packaged_task<TcpStorePointer()> task([=] {
+    res_init();
+    _res.nscount = 0;
+    return c10::make_intrusive<c10d::TCPStore>(address, options);
+  });
+  auto store = task.get_future();
+  const int log_level = std::exchange(FLAGS_caffe2_log_level, std::max(FLAGS_caffe2_log_level, kErrorsOnly));
+  std::thread(std::move(task)).detach();
+  const bool in_time = store.wait_for(options.timeout) == std::future_status::ready;
+  FLAGS_caffe2_log_level = log_level;
+  return in_time ? store.get() : nullptr;
+}
 
 class TcpStore : public Store {
  public:
@@ -71,7 +92,9 @@ class Module : public TorchModule {
         .isServer = true,
         .waitWorkers = false,
         .masterListenFd = checked(fcntl(listener.socket.get(), F_DUPFD_CLOEXEC, 0), "serve the store")};
-    return std::make_unique<TcpStore>(c10::make_intrusive<c10d::TCPStore>(listener.endpoint.host, options));
+    auto store = construct(listener.endpoint.host, options);
+    if (!store) throw Error("the store on " + listener.endpoint.text() + " did not start");
+    return std::make_unique<TcpStore>(std::move(store));
   }
 
   std::unique_ptr<Store> connect(const cluster::Endpoint& endpoint,
@@ -96,16 +119,10 @@ class Module : public TorchModule {
 }  // namespace
 
 TcpStorePointer connect_tcp_store(const cluster::Endpoint& endpoint, std::chrono::milliseconds timeout) {
-  // The constructor waits for ever on a server that accepts and says nothing, so it gets a thread that we
-  // can abandon.
-  std::packaged_task<TcpStorePointer()> task([=] {
-    const c10d::TCPStoreOptions options = {.port = endpoint.port, .waitWorkers = false, .timeout = timeout};
-    return c10::make_intrusive<c10d::TCPStore>(endpoint.host, options);
-  });
-  auto store = task.get_future();
-  std::thread(std::move(task)).detach();
   try {
-    if (store.wait_for(timeout) == std::future_status::ready) return store.get();
+    if (auto store =
+            construct(endpoint.host, {.port = endpoint.port, .waitWorkers = false, .timeout = timeout}))
+      return store;
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a wrong answer is reported as none is.
   }
   throw CommError("what listens on " + endpoint.text() + " did not answer as a job's store within " +

@@ -48,24 +48,36 @@ std::vector<char*> pointers(std::vector<std::string>& strings) {
   return list;
 }
 
-int execute(std::vector<std::string> command, const std::map<std::string, std::string>& variables,
-            const cluster::Cpus& cpus) {
-  if (!cpus.empty()) {
-    const int count = std::ranges::max(cpus, {}, &cluster::Cpu::id).id + 1;
-    cpu_set_t* mask = CPU_ALLOC(count);
-    CPU_ZERO_S(CPU_ALLOC_SIZE(count), mask);
-    for (const auto& cpu : cpus) CPU_SET_S(cpu.id, CPU_ALLOC_SIZE(count), mask);
-    sched_setaffinity(0, CPU_ALLOC_SIZE(count), mask);
-    CPU_FREE(mask);
+/// All that a new process needs in order to execute a program, made ready beforehand.
+class Execution {
+ public:
+  /// With no `cpus`, it keeps the launcher's.
+  Execution(std::vector<std::string> command, const std::map<std::string, std::string>& variables,
+            const cluster::Cpus& cpus)
+      : command_(std::move(command)), arguments_(pointers(command_)) {
+    for (char** entry = environ; *entry != nullptr; ++entry)
+      if (!variables.contains(std::string(*entry, std::strcspn(*entry, "=")))) entries_.emplace_back(*entry);
+    for (const auto& [name, value] : variables) entries_.push_back(fmt::format("{}={}", name, value));
+    environment_ = pointers(entries_);
+    for (const auto& cpu : cpus) {
+      mask_.resize(std::max<size_t>(mask_.size(), cpu.id / CPU_SETSIZE + 1));
+      CPU_SET(cpu.id % CPU_SETSIZE, &mask_[cpu.id / CPU_SETSIZE]);
+    }
   }
-  std::vector<std::string> entries;
-  for (char** entry = environ; *entry != nullptr; ++entry)
-    if (!variables.contains(std::string(*entry, std::strcspn(*entry, "=")))) entries.emplace_back(*entry);
-  for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
-  execve(command.front().c_str(), pointers(command).data(), pointers(entries).data());
-  dprintf(STDERR_FILENO, "cannot run %s: %m\n", command.front().c_str());
-  return kCannotExecute;
-}
+
+  int run() const {
+    if (!mask_.empty()) sched_setaffinity(0, mask_.size() * sizeof(cpu_set_t), mask_.data());
+    execve(arguments_.front(), arguments_.data(), environment_.data());
+    for (const char* part : {"cannot run ", command_.front().c_str(), ": ", strerrordesc_np(errno), "\n"})
+      std::ignore = write(STDERR_FILENO, part, std::strlen(part));
+    return kCannotExecute;
+  }
+
+ private:
+  std::vector<std::string> command_, entries_;
+  std::vector<char*> arguments_, environment_;
+  std::vector<cpu_set_t> mask_;
+};
 
 }  // namespace
 
@@ -162,8 +174,11 @@ std::vector<WorkerSpec> Workers::specs(const Plan& plan, size_t index, const clu
         workers.binding != cluster::Binding::None ? placements_[local_rank].cpus : cluster::Cpus();
     auto command = workers.command;
     for (auto& argument : command) argument = substitute(argument, "local_rank", to_string(local_rank));
-    specs.push_back(
-        {rank, [=] { return execute(command, variables, cpus); }, routes(rank, local_rank, folder)});
+    const auto execution = std::make_shared<const Execution>(std::move(command), variables, cpus);
+    specs.push_back({.rank = rank,
+                     .main = [execution] { return execution->run(); },
+                     .routes = routes(rank, local_rank, folder),
+                     .only_executes = true});
   }
   return specs;
 }

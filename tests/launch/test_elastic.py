@@ -182,6 +182,17 @@ def test_a_signal_to_one_launcher_reaches_the_workers_of_all(jobs, hosts, number
     assert jobs.has("saved0") and jobs.has("saved1")
 
 
+def test_local_addr_says_where_to_listen_when_the_name_cannot(jobs, hosts):
+    nodes, worker = hosts(2, own_name_is_loopback=True), jobs.write(REPORT)
+    launchers = [
+        jobs.run(f"{STATIC} --node-rank {i} --local-addr {node.address}", worker, host=node)
+        for i, node in enumerate(nodes)
+    ]
+    assert [env["GLOO_SOCKET_IFNAME"] for env in reports(jobs, 0, 2)] == ["eth0", "eth0"]
+    assert nodes[0].listening() == ["10.77.0.1:29500"]
+    finish(jobs, launchers)
+
+
 def test_roles_number_their_own_workers(jobs, hosts):
     worker = jobs.write(REPORT)
     launchers = [
@@ -193,12 +204,13 @@ def test_roles_number_their_own_workers(jobs, hosts):
     finish(jobs, launchers)
 
 
-def test_launchers_of_one_job_may_share_a_machine(jobs, hosts):
+@pytest.mark.parametrize(("name", "address"), [("localhost", "127.0.0.1"), ("[::1]", "[::1]")])
+def test_launchers_of_one_job_may_share_a_machine(jobs, hosts, name, address):
     (node,), worker = hosts(1), jobs.write(REPORT)
-    flags = "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint localhost:4000"
+    flags = f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint {name}:4000"
     launchers = [jobs.run(flags, worker, host=node) for _ in range(2)]
     reports(jobs, 0, 2)
-    assert node.listening() == ["127.0.0.1:4000"]
+    assert node.listening() == [f"{address}:4000"]
     finish(jobs, launchers)
 
 

@@ -127,3 +127,15 @@ def jobs(command, tmp_path):
         launcher.process.kill()
         launcher.process.wait()
         print(f"--- {launcher.log.name}\n{launcher.output[-3000:]}")
+
+
+@pytest.fixture(scope="session")
+def probe(build):
+    """The C++ worker in tests/launch/probe.cpp."""
+    return str(build / "tests" / "launch_probe")
+
+
+def reports_in(output):
+    """The probe's reports, by rank."""
+    reports = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return sorted(reports, key=lambda report: report["rank"])
