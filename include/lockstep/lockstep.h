@@ -5,6 +5,7 @@
 #include <torch/torch.h>
 
 #include "lockstep/agreement.h"
+#include "lockstep/autograd.h"
 #include "lockstep/checkpoint.h"
 #include "lockstep/data.h"
 #include "lockstep/ddp.h"
@@ -21,3 +22,4 @@
 #include "lockstep/spawn.h"
 #include "lockstep/stop.h"
 #include "lockstep/train_step.h"
+#include "lockstep/version.h"

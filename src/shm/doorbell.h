@@ -58,6 +58,9 @@ class Spinner {
     return true;
   }
 
+  /// True once, when the pauses have just run out.
+  bool starts_to_yield() const { return pauses_ == kPauses; }
+
  private:
   static constexpr int kPauses = 200;
 

@@ -2,9 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <sched.h>
+#include <sys/uio.h>
+
 #include <array>
 #include <bit>
-#include <thread>
+#include <random>
 
 #include "lockstep/error.h"
 
@@ -32,6 +35,11 @@ struct Host::Record {
   alignas(kApart) std::atomic<Status::State> state;
   std::atomic<Clock::rep> seen_waiting;
   std::atomic<uint64_t> call[std::tuple_size_v<CallWords>];
+  /// One more than the core on which it last had to wait.
+  alignas(kApart) std::atomic<int> core;
+  alignas(kApart) pid_t process;
+  uint64_t token;
+  const uint64_t* token_address;
   char failure[16000];
 };
 
@@ -48,7 +56,13 @@ Host::Host(std::shared_ptr<Segment> segment, Wording wording, HostOptions option
       seat_of_(wording_.size(), -1),
       timeout_(options_.timeout),
       memory_(carve(sizeof(Shared) + seats() * sizeof(Record)).memory),
-      failed_(&reinterpret_cast<Shared*>(memory_.get())->failed) {
+      failed_(&reinterpret_cast<Shared*>(memory_.get())->failed),
+      token_(uint64_t{std::random_device()()} << 32 | std::random_device()()),
+      is_identified_(seats()) {
+  Record& mine = record(seat());
+  mine.process = getpid();
+  mine.token = token_;
+  mine.token_address = &token_;
   for (int seat = 0; seat < seats(); ++seat) seat_of_[rank_at(seat)] = seat;
 }
 
@@ -94,6 +108,29 @@ Status Host::status(int seat) const {
   if (Clock::now() - seen < kStale) status.state = Status::State::Waiting;
   if (!seated) status.state = Status::State::Dead;
   return status;
+}
+
+bool Host::pull(int seat, const std::byte* address, const kernels::Buffer& output,
+                std::span<std::byte> scratch) {
+  const Record& theirs = record(seat);
+  const auto read = [&](void* to, const void* from, size_t bytes) {
+    const iovec local{to, bytes}, remote{const_cast<void*>(from), bytes};
+    return process_vm_readv(theirs.process, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
+  };
+  // In another namespace of process ids, the peer's id may be a stranger's.
+  if (uint64_t token = 0; !is_identified_[seat]) {
+    if (!read(&token, theirs.token_address, sizeof token) || token != theirs.token) return false;
+    is_identified_[seat] = true;
+  }
+  // One system call moves less than 2 GiB.
+  const size_t step = output.is_contiguous() ? size_t{1} << 30 : scratch.size();
+  for (size_t offset = 0; offset < output.size(); offset += step) {
+    const kernels::Buffer piece = output.slice(offset, step);
+    std::byte* landing = piece.is_contiguous() ? piece.data() : scratch.data();
+    if (!read(landing, address + offset, piece.size())) return false;
+    piece.write(landing);
+  }
+  return true;
 }
 
 void Host::verify(std::span<const Call> calls) {
@@ -143,6 +180,32 @@ void Host::tick(const Vigil& vigil) {
   for (int seat = 0; seat < seats(); ++seat) statuses[rank_at(seat)] = status(seat);
   if (Remote* remote = remote_) remote->ask(statuses);
   fail(wording_.timeout(rank(), vigil.call, statuses, limit));
+}
+
+/// The scheduler tends to put a woken rank on its waker's core, and is slow to part two threads that keep
+/// yielding to each other. So a rank that shares its core with a peer moves to one that has no rank, if there
+/// is any. It is not pinned there, as other jobs may want the cores too.
+void Host::step_aside() {
+  const int here = sched_getcpu();
+  if (here < 0) return;
+  std::atomic<int>& mine = record(seat()).core;
+  if (mine.load(std::memory_order_relaxed) != here + 1) mine.store(here + 1, std::memory_order_relaxed);
+  cpu_set_t taken{};
+  for (int other = 0; other < seats(); ++other) {
+    const int core = record(other).core.load(std::memory_order_relaxed) - 1;
+    if (other != seat() && core >= 0) CPU_SET(core, &taken);
+  }
+  thread_local Clock::time_point next_try;
+  if (!CPU_ISSET(here, &taken) || Clock::now() < next_try) return;
+  next_try = Clock::now() + std::chrono::milliseconds(2);
+
+  cpu_set_t allowed{}, free{};
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0 || CPU_COUNT(&allowed) < seats()) return;
+  CPU_AND(&taken, &taken, &allowed);
+  CPU_XOR(&free, &taken, &allowed);
+  // The peer runs as soon as this thread moves, and must not follow it.
+  mine.store(0, std::memory_order_relaxed);
+  if (sched_setaffinity(0, sizeof free, &free) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 void Host::sleep(Doorbell& bell, const std::function<bool()>& ready, const std::function<Lost()>& lost,

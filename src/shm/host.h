@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/buffer.h"
 #include "shm/call.h"
 #include "shm/doorbell.h"
 #include "shm/segment.h"
@@ -81,6 +82,10 @@ class Host {
   /// Throws unless the calls, one a rank of the whole group, fit together.
   void verify(std::span<const Call> calls);
 
+  /// Has the kernel copy from the private memory of `seat`. Many systems forbid that, and then it returns
+  /// false.
+  bool pull(int seat, const std::byte* address, const kernels::Buffer& output, std::span<std::byte> scratch);
+
   bool has_failed() const { return failed_->load(std::memory_order_acquire) != 0; }
   /// These fail the group, unless it had failed before, and return or throw its first failure. `report` tells
   /// this host's ranks, and the others tell all.
@@ -94,6 +99,7 @@ class Host {
   void wait(Doorbell& bell, Ready&& ready, FindLost&& lost, const Call* call = nullptr,
             std::optional<std::chrono::milliseconds> timeout = {}) {
     for (Spinner spinner; !ready();) {
+      if (spinner.starts_to_yield()) step_aside();
       if (!spinner.spin()) return sleep(bell, std::ref(ready), std::ref(lost), vigil(call, timeout));
     }
   }
@@ -111,6 +117,7 @@ class Host {
 
   void sleep(Doorbell& bell, const std::function<bool()>& ready, const std::function<Lost()>& lost,
              const Vigil& vigil);
+  void step_aside();
   Record& record(int seat) const;
   void show(const Call& call, Clock::time_point seen_waiting);
 
@@ -125,6 +132,9 @@ class Host {
   std::atomic<int>* failed_;
   std::mutex reporting_;
   Call collective_;
+  /// Random, so that a peer can tell this process from another with its id.
+  const uint64_t token_;
+  std::vector<bool> is_identified_;
 };
 
 }  // namespace lockstep::shm

@@ -9,27 +9,42 @@ constexpr size_t kLine = 64;
 
 /// Up to this many bytes read from peers, every rank adds up everything in one round. Beyond it, the
 /// butterfly's second round costs less than the reading that it saves.
-constexpr size_t kOneShotBytes = size_t{16} << 10;
+constexpr size_t kOneShotBytes = size_t{32} << 10;
 /// Below this, copying is cheaper than the closing round that reading a peer's own tensor needs.
-constexpr size_t kDirectBytes = size_t{2} << 10;
+constexpr size_t kDirectBytes = size_t{4} << 10;
 
+/// From this many chunks on, the kernel's one copy between processes beats the two of staging.
+constexpr size_t kPullChunks = 2;
+/// About what stays in the last cache beside a peer's copy.
+constexpr size_t kCachedChunks = 32;
+/// Up to this, a waiter prefetches the piece too. Beyond it, that would keep taking lines from their writer.
+constexpr size_t kEarlyBytes = 1024;
+
+/// What a rank tells all others of its round.
 enum Flags : uint8_t {
-  kInline = 1,  ///< The piece is in the slot's first line.
-  kStaged = 2,  ///< The slot holds a piece.
-  kDirect = 4,  ///< The slot holds the heap offsets of whole buffers, one a destination.
-  kMore = 8,    ///< This rank needs another round.
+  kStaged = 1,  ///< It has copied pieces.
+  kDirect = 2,  ///< Its cells hold the addresses of whole buffers.
+  kMore = 4,    ///< It needs another round.
+  kBarred = 8,  ///< It could not pull.
 };
+
+/// Which of its buffers a rank may let its peers read in place.
+enum class Reach { None, Heap, Private };
 
 }  // namespace
 
-/// The first line is followed by a lane for each other seat, and one for a butterfly's result.
-struct HostCollectives::Slot {
+struct HostCollectives::Cell {
   std::atomic<uint32_t> stamp;
   uint8_t flags;
+  Place place;
   Call call;
-  std::byte small[32];
-
-  std::byte* lanes() { return reinterpret_cast<std::byte*>(this) + kLine; }
+  union {
+    std::byte small[32];
+    struct {
+      size_t in_heap;
+      const std::byte* in_process;
+    } address;
+  };
 };
 
 /// What this rank sends: one buffer for everyone, or one a seat.
@@ -38,7 +53,7 @@ struct HostCollectives::Flow {
   /// The longest buffer that it takes in, its own included.
   size_t longest_incoming;
   size_t piece_bytes;
-  bool may_go_direct = true;
+  Reach reach = Reach::Heap;
 
   const Buffer& to(int seat) const { return outgoing[outgoing.size() == 1 ? 0 : seat]; }
 };
@@ -50,41 +65,62 @@ HostCollectives::HostCollectives(Host& host, Heap& heap)
       seats_(host.seats()),
       chunk_(host.chunk_bytes()),
       lane_(round_up(chunk_ / std::clamp(seats_ - 1, 1, 4), kLine)),
-      slot_bytes_(round_up(kLine + seats_ * lane_, kApart)),
-      slots_(host.carve(2 * seats_ * slot_bytes_).memory),
       bell_(host.round_bell()),
       pieces_(seats_),
       slices_(seats_),
       calls_(seats_),
       scratch_(chunk_) {
-  static_assert(sizeof(Slot) == kLine);
+  static_assert(sizeof(Cell) == kLine);
+  const size_t cell_bytes = kApart + 2 * round_up(lane_, kApart);
+  memory_ = host.carve(seats_ * (2 * chunk_ + seats_ * cell_bytes)).memory;
+
+  for (int seat = 0; seat < seats_; ++seat) {
+    if (seat == me_) continue;
+    std::byte* mine = common_lane(seats_, 0) + (me_ * seats_ + seat) * cell_bytes;
+    std::byte* theirs = common_lane(seats_, 0) + (seat * seats_ + me_) * cell_bytes;
+    pairs_.push_back({seat,
+                      {reinterpret_cast<Cell*>(mine), reinterpret_cast<Cell*>(theirs)},
+                      {mine + kApart, theirs + kApart},
+                      {mine + cell_bytes - lane_, theirs + cell_bytes - lane_}});
+  }
 }
 
-HostCollectives::Slot& HostCollectives::slot(int seat, uint32_t round) const {
-  return *reinterpret_cast<Slot*>(slots_.get() + (2 * seat + round % 2) * slot_bytes_);
+std::byte* HostCollectives::common_lane(int seat, uint32_t round) const {
+  return memory_.get() + (2 * seat + round % 2) * chunk_;
 }
 
-/// Ends the filling of this rank's slot, and waits for the others'. Returns the union of all flags.
-uint8_t HostCollectives::meet(const Call& call, uint8_t flags) {
-  Slot& mine = slot(me_, ++round_);
-  mine.flags = flags;
-  mine.call = call;
-  mine.stamp.store(round_, std::memory_order_release);
+/// Hands over the cells that this rank holds, and waits for the others. Returns the union of all ranks'
+/// flags.
+uint8_t HostCollectives::meet(const Call& call, uint8_t flags, size_t expected_bytes) {
+  ++round_;
+  for (Pair& pair : pairs_) {
+    pair.cell->flags = flags;
+    pair.cell->place = pair.sending;
+    pair.cell->call = call;
+    pair.cell->stamp.store(round_, std::memory_order_release);
+    pair.cell.swap();
+  }
 
-  const auto has_come = [&](int seat) {
-    return seat == me_ || slot(seat, round_).stamp.load(std::memory_order_acquire) == round_;
+  const auto has_come = [&](const Pair& pair) {
+    return pair.cell->stamp.load(std::memory_order_acquire) == round_;
   };
-  int next = 0;
+  const size_t early_bytes =
+      expected_bytes > sizeof(Cell::small) && expected_bytes <= kEarlyBytes ? expected_bytes : 0;
+  auto next = pairs_.begin();
   host_.wait(
       bell_,
       [&] {
-        while (next < seats_ && has_come(next)) ++next;
-        return next == seats_;
+        for (; next != pairs_.end(); ++next) {
+          // A short piece is fetched beside the stamp, instead of after it.
+          for (size_t at = 0; at < early_bytes; at += kLine) __builtin_prefetch(next->lane.other + at);
+          if (!has_come(*next)) break;
+        }
+        return next == pairs_.end();
       },
       [&]() -> Host::Lost {
-        for (int seat = next; seat < seats_; ++seat) {
-          const Status status = host_.status(seat);
-          if (status.is_gone() && !has_come(seat)) return {{host_.rank_at(seat), status.state}};
+        for (const Pair& pair : std::span(next, pairs_.end())) {
+          const Status status = host_.status(pair.seat);
+          if (status.is_gone() && !has_come(pair)) return {{host_.rank_at(pair.seat), status.state}};
         }
         return {};
       });
@@ -92,90 +128,112 @@ uint8_t HostCollectives::meet(const Call& call, uint8_t flags) {
 
   bool agreed = true;
   uint32_t balance = call.detail;
-  for (int seat = 0; seat < seats_; ++seat) {
-    if (seat == me_) continue;
-    const Slot& theirs = slot(seat, round_);
-    agreed &= call.agrees_with(theirs.call);
-    balance += theirs.call.detail;
-    flags |= theirs.flags;
+  for (Pair& pair : pairs_) {
+    if (std::exchange(pair.sending, Place::Nowhere) == Place::Lane || pair.cell->place == Place::Lane)
+      pair.lane.swap();
+    agreed &= call.agrees_with(pair.cell->call);
+    balance += pair.cell->call.detail;
+    flags |= pair.cell->flags;
   }
   if (!agreed || balance != 0) {
-    for (int seat = 0; seat < seats_; ++seat) calls_[seat] = slot(seat, round_).call;
+    calls_[me_] = call;
+    for (const Pair& pair : pairs_) calls_[pair.seat] = pair.cell->call;
     host_.verify(calls_);
   }
   return flags;
 }
 
-/// Copies the pieces at `offset` to the next round's slot.
+/// Copies the pieces at `offset` to where the next round will show them.
 uint8_t HostCollectives::stage(const Flow& flow, size_t offset) {
-  Slot& next = slot(me_, round_ + 1);
   uint8_t flags = offset + flow.piece_bytes < flow.longest_incoming ? kMore : 0;
-  const int lanes = flow.outgoing.size() == 1 ? std::min(seats_ - 1, 1) : seats_ - 1;
-  for (int lane = 0; lane < lanes; ++lane) {
-    const Buffer piece = flow.to(lane + (lane >= me_)).slice(offset, flow.piece_bytes);
+  const bool is_common = flow.outgoing.size() == 1 && seats_ > 2;
+  for (Pair& pair : pairs_) {
+    const Buffer piece = flow.to(pair.seat).slice(offset, flow.piece_bytes);
     if (piece.empty()) continue;
-    const bool is_small = lanes == 1 && piece.size() <= sizeof next.small;
-    piece.read(is_small ? next.small : next.lanes() + lane * lane_);
-    flags |= is_small ? kStaged | kInline : kStaged;
+    if (piece.size() <= sizeof(Cell::small)) {
+      pair.sending = Place::Small;
+      piece.read(pair.cell->small);
+    } else if (is_common) {
+      pair.sending = Place::Common;
+      if ((flags & kStaged) == 0) piece.read(common_lane(me_, round_ + 1));
+    } else {
+      pair.sending = Place::Lane;
+      piece.read(pair.lane.held);
+    }
+    flags |= kStaged;
   }
   return flags;
 }
 
-/// If all that this rank sends lies in the heap, writes where to the next round's slot.
+/// If its peers can read all that this rank sends where it lies, writes the addresses to its cells.
 bool HostCollectives::offer_addresses(const Flow& flow) {
   size_t longest = 0;
   for (const Buffer& buffer : flow.outgoing) longest = std::max(longest, buffer.size());
-  if (!flow.may_go_direct || longest < std::min(kDirectBytes, chunk_)) return false;
-  auto* offsets = reinterpret_cast<size_t*>(slot(me_, round_ + 1).lanes());
-  for (int seat = 0; seat < seats_; ++seat) {
-    const auto offset = flow.to(seat).empty() ? 0 : heap_.offset_of(flow.to(seat));
-    if (!offset) return false;
-    offsets[seat] = *offset;
-  }
-  return true;
+  if (flow.reach == Reach::None || longest < std::min(kDirectBytes, chunk_)) return false;
+  // A sender with nothing to take in has time to stage, which spares its reader the trips to main memory.
+  const bool is_idle = flow.longest_incoming == 0 && longest > kCachedChunks * chunk_;
+  const bool may_be_private =
+      flow.reach == Reach::Private && longest >= kPullChunks * chunk_ && !is_idle && can_pull_;
+  return std::ranges::all_of(pairs_, [&](const Pair& pair) {
+    const Buffer& buffer = flow.to(pair.seat);
+    const auto offset = buffer.empty() ? 0 : heap_.offset_of(buffer);
+    pair.cell->address = {offset.value_or(0), offset ? nullptr : buffer.data()};
+    return offset || (may_be_private && buffer.is_contiguous());
+  });
 }
 
-/// Calls `consume(offset, is_direct)` for each piece of the flow in turn, with `pieces_` pointing to the
-/// other seats' bytes at that offset. If everyone's buffers lie in the heap, those are the buffers
-/// themselves; it then returns true.
+/// Runs a flow's first round, and returns its flags. With kDirect among them, nobody has staged anything:
+/// `pieces_` points to the buffers that lie in the heap, and the caller must close the flow.
+uint8_t HostCollectives::open(const Call& call, const Flow& flow) {
+  const uint8_t flags =
+      meet(call, offer_addresses(flow) ? uint8_t{kDirect} : stage(flow, 0), flow.longest_incoming);
+  if ((flags & kDirect) == 0) return flags;
+  if ((flags & kStaged) != 0) return meet({}, stage(flow, 0));
+  for (const Pair& pair : pairs_) {
+    const size_t offset = (pair.cell->flags & kDirect) != 0 ? pair.cell->address.in_heap : 0;
+    pieces_[pair.seat] = offset != 0 ? heap_.address_of(offset) : nullptr;
+  }
+  return flags;
+}
+
+/// Waits until no peer reads this rank's buffers any more. A peer that gave up waiting for this one may have
+/// reused its own while they were being read, but it has then failed the group.
+uint8_t HostCollectives::close(uint8_t flags) {
+  flags = meet({}, flags);
+  if (host_.has_failed()) host_.fail("");
+  return flags;
+}
+
+/// Calls `consume(offset)` for each piece of an opened flow in turn, with `pieces_` pointing to the other
+/// seats' bytes at that offset.
 template <class Consume>
-bool HostCollectives::stream(const Call& call, const Flow& flow, Consume consume) {
-  uint8_t flags = meet(call, offer_addresses(flow) ? uint8_t{kDirect} : stage(flow, 0));
-  if ((flags & (kDirect | kStaged)) == kDirect) {
-    for (int seat = 0; seat < seats_; ++seat) {
-      Slot& theirs = slot(seat, round_);
-      const size_t offset =
-          (theirs.flags & kDirect) != 0 ? reinterpret_cast<size_t*>(theirs.lanes())[me_] : 0;
-      pieces_[seat] = offset != 0 ? heap_.address_of(offset) : nullptr;
-    }
+void HostCollectives::stream(uint8_t flags, const Flow& flow, Consume consume) {
+  if ((flags & kDirect) != 0) {
     for (size_t offset = 0; offset < flow.longest_incoming; offset += flow.piece_bytes) {
-      consume(offset, true);
+      consume(offset);
       for (auto& piece : pieces_) piece += piece != nullptr ? flow.piece_bytes : 0;
     }
-    meet({}, 0);
-    return true;
+    close(0);
+    return;
   }
-  if ((flags & kDirect) != 0) flags = meet({}, stage(flow, 0));
-
   for (size_t offset = 0;; flags = meet({}, stage(flow, offset += flow.piece_bytes))) {
-    for (int seat = 0; seat < seats_; ++seat) {
-      if (seat == me_) continue;
-      Slot& theirs = slot(seat, round_);
-      const size_t lane = flow.outgoing.size() == 1 ? 0 : me_ - (me_ > seat);
-      pieces_[seat] = (theirs.flags & kInline) != 0 ? theirs.small : theirs.lanes() + lane * lane_;
+    for (const Pair& pair : pairs_) {
+      pieces_[pair.seat] = pair.cell->place == Place::Small  ? pair.cell->small
+                           : pair.cell->place == Place::Lane ? pair.lane.held
+                                                             : common_lane(pair.seat, round_);
     }
-    consume(offset, false);
-    if ((flags & kMore) == 0) return false;
+    consume(offset);
+    if ((flags & kMore) == 0) return;
   }
 }
 
 void HostCollectives::barrier(const Call& call) { meet(call, 0); }
 
 void HostCollectives::broadcast(const Call& call, const Buffer& data, int root) {
+  std::ranges::fill(slices_, Buffer());
   const Buffer outgoing = me_ == root ? data : Buffer();
-  const Buffer incoming = me_ == root ? Buffer() : data;
-  stream(call, {{&outgoing, 1}, incoming.size(), chunk_},
-         [&](size_t offset, bool) { incoming.slice(offset, chunk_).write(pieces_[root]); });
+  if (me_ != root) slices_[root] = data;
+  all_to_all(call, slices_, {&outgoing, 1});
 }
 
 void HostCollectives::reduce(const Call& call, Reduction reduction, const Buffer& data, int root) {
@@ -187,52 +245,56 @@ void HostCollectives::reduce(const Call& call, Reduction reduction, const Buffer
   }
   const Buffer outgoing = me_ == root ? Buffer() : data;
   const Buffer result = me_ == root || root == kEveryone ? data : Buffer();
-  stream(call, {{&outgoing, 1}, result.size(), chunk_, root != kEveryone}, [&](size_t offset, bool) {
+  const Flow flow{{&outgoing, 1}, result.size(), chunk_, root == kEveryone ? Reach::None : Reach::Heap};
+  stream(open(call, flow), flow, [&](size_t offset) {
     const Buffer part = result.slice(offset, chunk_);
     pieces_[me_] = part.packed(scratch_.data());
     reduce_into(part, reduction, pieces_, scratch_.data());
   });
 }
 
-/// Each rank reduces one slice. A piece's result travels in the next round's slot, beside the next piece;
-/// with tensors in the heap it is written straight to them.
+/// Each rank reduces one slice. A piece's result travels in the next round, beside the next piece; with
+/// tensors in the heap it is written straight to them.
 void HostCollectives::butterfly(const Call& call, Reduction reduction, const Buffer& data, int root) {
   const size_t slice_bytes = round_up((data.size() + seats_ - 1) / seats_, kLine);
   for (int seat = 0; seat < seats_; ++seat) slices_[seat] = data.slice(seat * slice_bytes, slice_bytes);
   const auto wants = [&](int seat) { return root == kEveryone || root == seat; };
-  const auto result_in = [&](int seat, uint32_t round) {
-    return slot(seat, round).lanes() + (seats_ - 1) * lane_;
-  };
   const auto collect = [&](size_t offset) {
-    for (int seat = 0; seat < seats_ && wants(me_); ++seat) {
-      if (seat != me_) slices_[seat].slice(offset, lane_).write(result_in(seat, round_));
-    }
+    if (!wants(me_)) return;
+    for (const Pair& pair : pairs_) slices_[pair.seat].slice(offset, lane_).write(pair.result.held);
   };
 
   size_t last_offset = 0;
-  const bool was_direct =
-      stream(call, {slices_, slices_[me_].size(), lane_}, [&](size_t offset, bool is_direct) {
-        const Buffer part = slices_[me_].slice(offset, lane_);
-        pieces_[me_] = part.packed(scratch_.data());
-        targets_.clear();
-        for (int seat = 0; seat < seats_; ++seat) {
-          if (wants(seat) && (is_direct || seat == me_))
-            targets_.push_back(const_cast<std::byte*>(pieces_[seat]));
-        }
-        if (!is_direct && root != me_) targets_.push_back(result_in(me_, round_ + 1));
-        kernels::reduce(reduction, pieces_, targets_, part.size());
-        if (wants(me_)) part.write(pieces_[me_]);
-        if (!is_direct && offset > 0) collect(last_offset);
-        last_offset = offset;
-      });
-  if (was_direct) return;
+  const Flow flow{slices_, slices_[me_].size(), lane_};
+  const uint8_t flags = open(call, flow);
+  const bool is_direct = (flags & kDirect) != 0;
+  stream(flags, flow, [&](size_t offset) {
+    if (!is_direct && offset > 0) collect(last_offset);
+    last_offset = offset;
+    const Buffer part = slices_[me_].slice(offset, lane_);
+    pieces_[me_] = part.packed(scratch_.data());
+    targets_.clear();
+    if (wants(me_)) targets_.push_back(const_cast<std::byte*>(pieces_[me_]));
+    for (Pair& pair : pairs_) {
+      if (wants(pair.seat))
+        targets_.push_back(is_direct ? const_cast<std::byte*>(pieces_[pair.seat]) : pair.lane.held);
+      if (is_direct) continue;
+      // The result replaces the piece, whose lines are the warmest, so the two lanes trade jobs.
+      std::swap(pair.lane, pair.result);
+      pair.result.swap();
+    }
+    kernels::reduce(reduction, pieces_, targets_, part.size());
+    if (wants(me_)) part.write(pieces_[me_]);
+  });
+  if (is_direct) return;
   meet({}, 0);
   collect(last_offset);
 }
 
 void HostCollectives::reduce_scatter(const Call& call, Reduction reduction, const Buffer& output,
                                      Buffers inputs) {
-  stream(call, {inputs, output.size(), lane_}, [&](size_t offset, bool) {
+  const Flow flow{inputs, output.size(), lane_};
+  stream(open(call, flow), flow, [&](size_t offset) {
     pieces_[me_] = inputs[me_].slice(offset, lane_).packed(scratch_.data());
     reduce_into(output.slice(offset, lane_), reduction, pieces_, scratch_.data());
   });
@@ -243,13 +305,45 @@ void HostCollectives::all_gather(const Call& call, Buffers outputs, const Buffer
 }
 
 void HostCollectives::all_to_all(const Call& call, Buffers outputs, Buffers inputs) {
-  const size_t longest = std::ranges::max(outputs, {}, &Buffer::size).size();
-  const Flow flow{inputs, longest, inputs.size() == 1 ? chunk_ : lane_};
-  stream(call, flow, [&](size_t offset, bool) {
-    pieces_[me_] = flow.to(me_).slice(offset, flow.piece_bytes).packed(scratch_.data());
-    for (int seat = 0; seat < seats_; ++seat)
-      outputs[seat].slice(offset, flow.piece_bytes).write(pieces_[seat]);
-  });
+  size_t longest = 0;
+  for (const Buffer& output : outputs) longest = std::max(longest, output.size());
+  // Several ranks that pull the same pages queue for the kernel's locks.
+  const bool is_common = inputs.size() == 1 && seats_ > 2;
+  const Flow flow{inputs, longest, inputs.size() == 1 ? chunk_ : lane_,
+                  is_common ? Reach::Heap : Reach::Private};
+  const auto copy_own = [&](size_t offset) {
+    const Buffer output = outputs[me_].slice(offset, flow.piece_bytes);
+    if (!output.empty()) output.write(flow.to(me_).slice(offset, flow.piece_bytes).packed(scratch_.data()));
+  };
+
+  const uint8_t flags = open(call, flow);
+  if ((flags & kDirect) == 0) {
+    return stream(flags, flow, [&](size_t offset) {
+      for (const Pair& pair : pairs_)
+        outputs[pair.seat].slice(offset, flow.piece_bytes).write(pieces_[pair.seat]);
+      copy_own(offset);
+    });
+  }
+  if (flow.to(me_).is_contiguous() && !outputs[me_].empty()) {
+    outputs[me_].write(flow.to(me_).data());
+  } else {
+    for (size_t offset = 0; offset < outputs[me_].size(); offset += flow.piece_bytes) copy_own(offset);
+  }
+  bool is_whole = true;
+  for (int i = 0; i < seats_ - 1; ++i) {
+    const Pair& pair = pairs_[(me_ + i) % pairs_.size()];
+    const Buffer& output = outputs[pair.seat];
+    if (pieces_[pair.seat] != nullptr || output.empty()) {
+      output.write(pieces_[pair.seat]);
+    } else {
+      is_whole &= host_.pull(pair.seat, pair.cell->address.in_process, output, scratch_);
+    }
+  }
+
+  // Where the system forbids pulling, the first attempt finds that out, and the call starts again.
+  if ((close(is_whole ? 0 : kBarred) & kBarred) == 0) return;
+  can_pull_ = false;
+  all_to_all({}, outputs, inputs);
 }
 
 }  // namespace lockstep::shm

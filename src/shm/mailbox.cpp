@@ -197,7 +197,7 @@ bool Mailbox::progress() {
 void Mailbox::finish(RequestPtr request) {
   if (request->call.operation == Operation::Recv || host_.seat_of(request->peer) >= 0) --unfinished_;
   request->done.store(true, std::memory_order_release);
-  finished_.push_back(std::move(request));
+  if (request->owner) finished_.push_back(std::move(request));
 }
 
 /// Puts the background thread on or off duty. It is on while there are requests and no waiter to move them.
@@ -258,24 +258,22 @@ bool Mailbox::test(const Request& request) {
 
 void Mailbox::wait(const Request& request, std::optional<std::chrono::milliseconds> timeout) {
   const auto is_done = [&] { return request.done.load(std::memory_order_acquire); };
-  const auto change_waiters = [&](int change) {
-    const Lock lock(*this);
-    waiters_ += change;
-    hand_over();
-  };
   if (is_done()) return;
-  change_waiters(1);
   const auto start = timeout ? Clock::now() : Clock::time_point();
+  bool is_counted = false;
   const auto has_news = [&] {
-    const std::scoped_lock lock(mutex_);
-    return progress() || is_done();
+    const Lock lock(*this);
+    const bool moved = progress();
+    const bool is_waiting = !is_done();
+    if (is_waiting != std::exchange(is_counted, is_waiting)) waiters_ += is_waiting ? 1 : -1;
+    hand_over();
+    return moved || !is_waiting;
   };
   // An exception here means that the group has failed, after which the count of waiters is of no use.
-  while (!is_done()) {
+  do {
     host_.wait(bell_, has_news, [&] { return lost(request); }, &request.call, timeout);
     if (timeout && !is_done()) host_.tick({request.call, timeout, start});
-  }
-  change_waiters(-1);
+  } while (is_counted);
 }
 
 void Mailbox::arrive(int source, const Envelope& envelope, const std::byte* body) {

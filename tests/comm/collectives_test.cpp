@@ -1,6 +1,10 @@
 // One seeded suite over operation, dtype, size and strides, on every path, against ATen in one process.
 
+#include <linux/capability.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
 
 #include "comm/cases.h"
 
@@ -254,6 +258,26 @@ TEST_P(Collectives, ArgumentsMayShareMemory) {
     }
   };
   run_ranks(3, body, on(GetParam()));
+}
+
+TEST(OneHost, WorkWhereTheSystemForbidsReadingAPeersMemory) {
+  run_ranks(2, [](const Group& group) {
+    // Only a privileged process can read one that is not dumpable, so root first gives up its privilege.
+    __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+    __user_cap_data_struct none[2]{};
+    ASSERT_EQ(syscall(SYS_capset, &header, none), 0);
+    ASSERT_EQ(prctl(PR_SET_DUMPABLE, 0), 0);
+    const Tensor pids = torch::empty({2}, torch::kInt);
+    group.all_gather(pids, torch::full({1}, getpid(), torch::kInt));
+    const iovec byte{&header, 1};
+    ASSERT_EQ(process_vm_readv(pids[1 - group.rank()].item<int>(), &byte, 1, &byte, 1, 0), -1);
+
+    const Tensor ramp = torch::arange(400000), whole = torch::empty_like(ramp);
+    for (int i = 0; i < 2; ++i) {
+      group.all_gather(whole.zero_(), ramp.chunk(2)[group.rank()]);
+      EXPECT_TRUE(whole.equal(ramp));
+    }
+  });
 }
 
 TEST_P(Collectives, BackgroundAndBlockingCallsKeepTheirOrder) {

@@ -32,4 +32,14 @@ struct BenchTrainFlags {
 
 void bench_train(const BenchTrainFlags& flags);
 
+struct BenchCollectiveFlags {
+  std::string operation;
+  std::vector<int64_t> bytes = {4, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20};
+  int nproc = 1;
+  bool shared = false;
+  bool json = false;
+};
+
+void bench_collective(const BenchCollectiveFlags& flags);
+
 }  // namespace lockstep::cli

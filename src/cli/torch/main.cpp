@@ -29,10 +29,12 @@ CLI::Validator between(Number least, Number most) {
   return {check, ""};
 }
 
-void add_nproc(CLI::App& app, int& nproc) {
-  nproc = current_job().size;
-  app.add_option("--nproc", nproc, "Ranks to start, which divide the cores (default: 1, or the launcher's)")
-      ->transform(between(1, 1 << 20));
+void add_nproc(CLI::App& app, int& nproc, int alone = 1) {
+  nproc = current_job().size > 1 ? current_job().size : alone;
+  app.add_option(
+         "--nproc", nproc,
+         fmt::format("Ranks to start, which divide the cores (default: {}, or the launcher's)", alone))
+      ->transform(between(alone, 1 << 20));
 }
 
 void add_train(CLI::App& app, TrainFlags& flags) {
@@ -67,6 +69,23 @@ void add_bench_train(CLI::App& bench, BenchTrainFlags& flags) {
   command.callback([&] { bench_train(flags); });
 }
 
+void add_bench_collectives(CLI::App& bench, BenchCollectiveFlags& flags) {
+  for (const char* name : {"barrier", "broadcast", "reduce", "all-reduce", "gather", "scatter", "all-gather",
+                           "reduce-scatter", "all-to-all", "send-recv"}) {
+    CLI::App& command = *bench.add_subcommand(name, fmt::format("Time {} on float32 tensors", name));
+    add_nproc(command, flags.nproc, 2);
+    command
+        .add_option("--bytes", flags.bytes, "Sizes of the larger tensor (default: six, from 4 B to 128 MiB)")
+        ->transform(between<int64_t>(1, int64_t{1} << 36));
+    command.add_flag("--shared", flags.shared, "Use tensors in shared memory");
+    command.add_flag("--json", flags.json, "Print each result as a line of JSON");
+    command.callback([&flags, name] {
+      flags.operation = name;
+      bench_collective(flags);
+    });
+  }
+}
+
 void run(int argc, char** argv) {
   CLI::App app("Distributed training for PyTorch models.", "lockstep");
   app.require_subcommand(1);
@@ -75,6 +94,8 @@ void run(int argc, char** argv) {
   CLI::App& bench = *app.add_subcommand("bench", "Time training steps or collectives")->require_subcommand(1);
   BenchTrainFlags bench_train_flags;
   add_bench_train(bench, bench_train_flags);
+  BenchCollectiveFlags collective_flags;
+  add_bench_collectives(bench, collective_flags);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help) {

@@ -1,0 +1,23 @@
+import pytest
+
+OUTPUTS = {
+    "01_hello": [f"hello from rank {rank}" for rank in range(4)],
+    "02_ping_pong": [f"rank {count % 2} got {count}" for count in range(1, 7)],
+    "03_nonblocking": ["after recv: 1", "after irecv: pending", "after wait: 2"],
+    "05_butterfly": [f"length {n}: total {15 * sum(range(n))}" for n in (0, 3, 5, 100_003)],
+    "06_ring": [f"length {n}: total {10 * n}" for n in (1, 7, 100_003)],
+    "07_average_gradients": ["y = 3.00x + 2.00"] * 2,
+    "08_ddp": ["y = 3.00x"] * 2,
+}
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_an_example_that_starts_its_own_ranks(build, jobs, name):
+    assert jobs.start(build / "examples" / name).succeeds().splitlines() == OUTPUTS[name]
+
+
+def test_the_example_that_takes_its_ranks_from_a_launcher(build, jobs):
+    program = build / "examples" / "04_all_reduce"
+    lines = jobs.run("--nproc-per-node 4", program).succeeds().splitlines()
+    assert sorted(lines) == [f"rank {rank} has the sum 10" for rank in range(4)]
+    assert jobs.start(program).succeeds() == "rank 0 has the sum 1\n"
