@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -110,7 +111,8 @@ def main() -> None:
         }
         if dist.get_rank() == 0:
             print(json.dumps(result), flush=True)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Gloo's threads sometimes abort an interpreter that is shutting down
 
 
 if __name__ == "__main__":
