@@ -73,12 +73,14 @@ void Buckets::allocate(Bucket& bucket, int64_t elements) {
   const int64_t padded = round_up(std::max<int64_t>(elements, 1), line * group_.size());
   bucket.shard_size = padded / group_.size();
   bucket.shard_begin = bucket.shard_size * group_.rank();
-  bucket.gradients = group_.shared_zeros({padded}, like.options());
-  if (options_.hold_weights) {
-    bucket.weights = group_.shared_zeros({padded}, like.options());
-    bucket.peer_gradients = group_.peer_views(bucket.gradients);
-    bucket.peer_weights = group_.peer_views(bucket.weights);
-  }
+  // A group of one has nobody to share with, and its process may yet fork ranks, which must get copies.
+  const bool alone = group_.size() == 1;
+  const auto make = [&](at::Tensor& flat, std::vector<at::Tensor>& peers) {
+    flat = alone ? at::zeros({padded}, like.options()) : group_.shared_zeros({padded}, like.options());
+    peers = alone ? std::vector{flat} : group_.peer_views(flat);
+  };
+  make(bucket.gradients, bucket.peer_gradients);
+  if (options_.hold_weights) make(bucket.weights, bucket.peer_weights);
   for (Slot& slot : bucket.slots) {
     slot.index = slots_.size();
     slot.gradient = view_for(slot, bucket.gradients);

@@ -134,7 +134,8 @@ class DistributedDataParallel::Reducer {
     if (options_.check_skipped_backward && skipper >= 0) {
       fail(fmt::format(
           "rank {} skipped a backward pass: it recorded a forward pass more than the other ranks. "
-          "Skip a batch on every rank or on none, and evaluate under NoGradGuard",
+          "Skip a batch on every rank or on none, and evaluate under NoGradGuard. If this is "
+          "meant, turn off check_skipped_backward",
           skipper));
     }
     for (const parallel::Slot* slot : slots) {

@@ -27,6 +27,27 @@ struct Hook : autograd::FunctionPostHook {
   std::function<void()> call;
 };
 
+InputError converted(const std::string& name) {
+  return InputError{fmt::format(
+      "parameter {} changed its dtype, device or size after the model was wrapped: convert the model first",
+      name)};
+}
+
+// Converting a parameter gives it a new accumulator, without our hook. This hook is on the tensor, and stays.
+struct ConversionGuard : autograd::FunctionPreHook {
+  ConversionGuard(std::string name, at::Tensor parameter)
+      : name(std::move(name)), parameter(std::move(parameter)), accumulator(current()) {}
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    if (current() != accumulator) throw converted(name);
+    return gradients;
+  }
+  const autograd::Node* current() const { return autograd::impl::try_get_grad_accumulator(parameter).get(); }
+
+  std::string name;
+  at::Tensor parameter;
+  const autograd::Node* accumulator;
+};
+
 std::vector<std::string> describe(const NamedTensors& tensors) {
   std::vector<std::string> facts;
   for (const auto& [name, tensor] : tensors) {
@@ -71,7 +92,8 @@ void separate_random_streams(int rank) {
 // A parameter's hook. Frozen parameters have one too, which fires once they are unfrozen.
 class Replica::Tracked {
  public:
-  Tracked(const std::string& name, const at::Tensor& parameter, const Listener& listener) {
+  Tracked(const std::string& name, const at::Tensor& parameter, const Listener& listener)
+      : parameter_(parameter) {
     if (!parameter.is_floating_point() && !parameter.is_complex()) return;
     const bool trainable = parameter.requires_grad();
     accumulator_ = autograd::impl::grad_accumulator(parameter.set_requires_grad(true));
@@ -85,17 +107,22 @@ class Replica::Tracked {
     }
     key_ =
         accumulator_->add_post_hook(std::make_unique<Hook>([&listener, parameter] { listener(parameter); }));
+    autograd::impl::add_hook(parameter, std::make_unique<ConversionGuard>(name, parameter));
   }
   Tracked(const Tracked&) = delete;
   Tracked& operator=(const Tracked&) = delete;
   ~Tracked() {
-    if (accumulator_) accumulator_->del_post_hook(key_);
+    if (!accumulator_) return;
+    accumulator_->del_post_hook(key_);
+    std::erase_if(autograd::impl::hooks(parameter_),
+                  [](const auto& hook) { return dynamic_cast<ConversionGuard*>(hook.get()) != nullptr; });
     if (slot != nullptr) slot->parameter = at::Tensor();
   }
 
   Slot* slot = nullptr;
 
  private:
+  at::Tensor parameter_;
   decltype(autograd::impl::grad_accumulator({})) accumulator_;
   uintptr_t key_ = 0;
 };
@@ -116,13 +143,13 @@ Replica::~Replica() = default;
 void Replica::refresh(bool may_adopt) {
   NamedTensors parameters = model_.parameters();
   const auto same = [](const auto& a, const auto& b) { return a.second.is_same(b.second); };
-  if (!std::ranges::equal(parameters, listed_, same)) {
-    for (const auto& [name, parameter] : parameters) {
-      if (may_adopt || knows(parameter)) continue;
+  const auto [now, before] = std::ranges::mismatch(parameters, listed_, same);
+  if (now != parameters.end() || before != listed_.end()) {
+    if (!may_adopt) {
       throw InputError(
-          fmt::format("parameter {} was added or replaced after the model was wrapped: call "
-                      "refresh() on every rank after such a change",
-                      name));
+          fmt::format("the model's parameters have changed since it was wrapped, from {} on: call refresh() "
+                      "on every rank after adding or replacing one",
+                      (now != parameters.end() ? now : before)->first));
     }
     adopt(parameters);
     listed_ = std::move(parameters);
@@ -135,10 +162,7 @@ void Replica::refresh(bool may_adopt) {
       const at::Tensor& view = slot->gradient;
       if (parameter.dtype() != view.dtype() || parameter.device() != view.device() ||
           parameter.sizes() != view.sizes()) {
-        throw InputError(
-            fmt::format("parameter {} changed its dtype, device or size after the model was "
-                        "wrapped: convert the model first",
-                        name));
+        throw converted(name);
       }
       slot->hold_weight();
     } else if (parameter.requires_grad() && seen.insert(parameter.unsafeGetTensorImpl()).second) {

@@ -160,6 +160,17 @@ TEST(DdpBasics, RefusesASecondWrapperAndParametersThatShareMemory) {
               HasSubstr("left.weight and right.weight share memory"));
 }
 
+TEST(DdpBasics, ReportsAModelThatIsConvertedAfterWrapping) {
+  auto model = mlp();
+  {
+    const DistributedDataParallel ddp({}, model);
+    model->to(at::kFloat);
+    EXPECT_THAT(error_of([&] { loss_on(model, samples(2, 0, at::kFloat)).backward(); }),
+                HasSubstr("convert the model first"));
+  }
+  EXPECT_NO_THROW(loss_on(model, samples(2, 0, at::kFloat)).backward());
+}
+
 TEST(DdpBasics, OneSeedGivesEachRankItsOwnDropoutAndRankZeroThatOfOneProcess) {
   run_ranks(3, [](const Group& world) {
     mlp();

@@ -126,6 +126,18 @@ def test_gzipped_torchvision_data_under_a_launcher_gives_the_same_bytes(train, j
     assert own == launched
 
 
+def test_two_hosts_train_the_model_of_one(train, jobs, hosts, data, tmp_path):
+    nodes = hosts(2)
+    flags = ["train", "mnist-bn", "--data", data, "--epochs=1", "--batch-size=32", "--out=apart"]
+    job = f"--nnodes 2 --nproc-per-node 2 --master-addr {nodes[0].address} --no-python --node-rank"
+    for launcher in [jobs.run(f"{job} {i}", jobs.command, *flags, host=node) for i, node in enumerate(nodes)]:
+        launcher.succeeds()
+    assert nodes[1].bytes_sent() > 10**6
+    train("mnist-bn --epochs 1 --batch-size 32 --nproc 4 --out together").succeeds()
+    apart, together = (load_file(tmp_path / out / "model.safetensors") for out in ("apart", "together"))
+    torch.testing.assert_close(apart, together)
+
+
 def test_bad_input_under_a_launcher_is_said_once(jobs):
     output = jobs.run("--nproc-per-node 2 --no-python", jobs.command, "train", "nonesuch").fails()
     assert output.count("\nlockstep: there is no model") + output.startswith("lockstep: there is no") == 1

@@ -155,6 +155,14 @@ TEST_P(Step, StateIsShardedAndCanBeGatheredAndShardedAgain) {
   });
 }
 
+TEST(StepAlone, RanksForkedLaterGetTheirOwnWeights) {
+  auto model = mlp();
+  optim::SGD optimizer(model->parameters());
+  const TrainStep step({}, model, optimizer);
+  run_ranks(1, [&](const Group&) { model->parameters()[0].detach().zero_(); });
+  EXPECT_TRUE(weights(*model).equal(weights(*mlp())));
+}
+
 TEST(StepErrors, RefusesLearningRatesThatDifferBetweenRanks) {
   run_ranks(3, [](const Group& world) {
     auto model = mlp();
