@@ -42,7 +42,7 @@ struct Model {
 
   // NOLINTBEGIN(google-explicit-constructor)
   template <std::derived_from<torch::nn::Module> M>
-  Model(std::shared_ptr<M> module) {
+  Model(const std::shared_ptr<M>& module) {
     bind(module);
     if constexpr (requires(const at::Tensor& x) {
                     { module->forward(x) } -> std::same_as<at::Tensor>;

@@ -48,8 +48,8 @@ void Slot::hold_weight() const {
 
 void Buckets::add(const NamedTensors& parameters) {
   std::vector<std::pair<Bucket*, int64_t>> filling;  // with the elements that each has so far
-  for (auto item = parameters.rbegin(); item != parameters.rend(); ++item) {
-    const at::Tensor& parameter = item->second;
+  for (const auto& item : NamedTensors(parameters.rbegin(), parameters.rend())) {
+    const at::Tensor& parameter = item.second;
     auto open = std::ranges::find_if(filling, [&](const auto& candidate) {
       const at::Tensor& member = candidate.first->slots[0].parameter;
       return member.dtype() == parameter.dtype() && member.device() == parameter.device() &&
@@ -61,7 +61,7 @@ void Buckets::add(const NamedTensors& parameters) {
     }
     auto& [bucket, elements] = *open;
     bucket->slots.push_back(
-        {.name = item->first, .parameter = parameter, .bucket = bucket, .offset = elements});
+        {.name = item.first, .parameter = parameter, .bucket = bucket, .offset = elements});
     elements += round_up(parameter.numel(), kLineBytes / parameter.element_size());
   }
   for (const auto& [bucket, elements] : filling) allocate(*bucket, elements);

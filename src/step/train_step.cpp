@@ -32,7 +32,7 @@ class Census {
   size_t slots_;
 };
 
-const TrainStepOptions& validated(const TrainStepOptions& options) {
+TrainStepOptions validated(const TrainStepOptions& options) {
   if (options.accumulate < 1) {
     throw InputError(fmt::format("accumulate is {}, but must be 1 or more", options.accumulate));
   }

@@ -14,7 +14,7 @@ constexpr size_t kMiB = size_t{1} << 20;
 
 TEST(BlockCache, RandomBlocksStayIntactAndMemoryStaysNearThePeak) {
   BlockCache cache(4 * kMiB);
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::vector<std::string_view> live(64);
   size_t in_use = 0, peak = 0;
   for (int round = 0; round < 5000; ++round) {

@@ -17,8 +17,9 @@ std::vector<Indices> epoch_of(const Group& world, const Loader& loader) {
     Indices& step = steps.emplace_back();
     for (const auto& bytes :
          world.all_gather_strings({static_cast<const char*>(inputs.const_data_ptr()), inputs.nbytes()})) {
-      const auto* first = reinterpret_cast<const int64_t*>(bytes.data());
-      step.insert(step.end(), first, first + bytes.size() / sizeof(int64_t));
+      const at::IntArrayRef part(reinterpret_cast<const int64_t*>(bytes.data()),
+                                 bytes.size() / sizeof(int64_t));
+      step.insert(step.end(), part.begin(), part.end());
     }
   }
   return steps;
@@ -27,7 +28,7 @@ std::vector<Indices> epoch_of(const Group& world, const Loader& loader) {
 TEST(Sampling, StepsAreThoseOfOneProcessAndCoverEachSampleOnce) {
   for (const int ranks : {2, 7}) {
     run_ranks(ranks, [](const Group& world) {
-      std::mt19937 random(1);
+      std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
       for (int round = 0; round < 12; ++round) {
         const int64_t size = round == 0 ? 3 : 1 + random() % 60, batch = 1 + random() % 5;
         const Loader loader(world, numbers(size), {.batch_size = batch, .seed = 5 + world.rank()});

@@ -9,7 +9,7 @@ using Parameters = std::vector<at::Tensor>;
 using MakeOptimizer = std::function<std::unique_ptr<torch::optim::Optimizer>(Parameters)>;
 
 template <class Optimizer, class Options>
-MakeOptimizer make(Options options) {
+MakeOptimizer make(const Options& options) {
   return [=](const Parameters& parameters) { return std::make_unique<Optimizer>(parameters, options); };
 }
 

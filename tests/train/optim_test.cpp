@@ -8,7 +8,7 @@ namespace {
 at::Tensor parameter_of(const at::Tensor& values) { return values.detach().clone().requires_grad_(); }
 
 TEST(Optimizers, MatchLibTorchAtRandomSizesAndInEveryDtype) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   torch::manual_seed(1);
   for (const at::ScalarType dtype : {at::kDouble, at::kFloat, at::kBFloat16, at::kHalf}) {
     for (int round = 0; round < 20; ++round) {
