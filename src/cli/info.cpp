@@ -1,10 +1,11 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
-#include "cluster/environment.h"
 #include "cluster/gpus.h"
 #include "launch/store.h"
 #include "lockstep/job.h"
@@ -113,11 +114,11 @@ Json describe(const Options& options) {
                            {"bytes", gpu.bytes},
                            {"numa_node", gpu.numa_node >= 0 ? Json(gpu.numa_node) : Json()},
                            {"links", gpu.links}});
-  const int chosen_threads = std::atoi(env::get(env::kThreads).value_or("0").c_str());
+
   int rank = 0;
   for (const auto& [cpus, threads] : place_ranks(topology, ranks, binding, gpus.numa_nodes())) {
     all["placement"].push_back({{"local_rank", rank},
-                                {"threads", chosen_threads > 0 ? chosen_threads : threads},
+                                {"threads", chosen_threads() > 0 ? chosen_threads() : threads},
                                 {"cpus", cpu_list(cpus)},
                                 {"gpu", gpu_count > 0 ? Json(rank % gpu_count) : Json()}});
     ++rank;
@@ -130,9 +131,8 @@ std::string text(const Json& value) {
 }
 
 std::string size_text(double bytes) {
-  const char* unit = "KMGT";
-  for (bytes /= 1024; bytes >= 1024 && unit[1] != '\0'; bytes /= 1024) ++unit;
-  return fmt::format("{:.4g} {}iB", bytes, *unit);
+  const int power = std::clamp(std::ilogb(bytes) / 10, 1, 4);
+  return fmt::format("{:.4g} {}iB", std::ldexp(bytes, -10 * power), "KMGT"[power - 1]);
 }
 
 /// "key value, key value" for the entries that have a value.

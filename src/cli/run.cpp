@@ -84,7 +84,7 @@ launch::SupervisorOptions read_signals(const RunFlags& flags) {
 /// given.
 std::optional<Job> scheduled_job(std::optional<int> hosts) {
   if (hosts == 1) return std::nullopt;
-  const Job job = scheduler_job();
+  Job job = scheduler_job();
   if (job.size == 1 || job.size != hosts.value_or(job.size)) return std::nullopt;
   if (job.local_size > 1 && !hosts)
     throw InputError(

@@ -122,7 +122,7 @@ std::optional<std::string> own_address(const std::string& host) {
   const auto addresses = resolve({host});
   std::optional<std::string> loopback;
   for (const Address& entry : addresses) {
-    const std::string address = entry.endpoint().host;
+    std::string address = entry.endpoint().host;
     if (address == kEveryAddress) return address;
     if (!is_loopback(address) && own.contains(address)) return address;
     if (is_loopback(address) && !loopback) loopback = address;

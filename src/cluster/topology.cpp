@@ -3,6 +3,7 @@
 #include <hwloc.h>
 
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <filesystem>
 #include <fstream>
@@ -10,6 +11,7 @@
 #include <memory>
 #include <set>
 
+#include "cluster/environment.h"
 #include "lockstep/job.h"
 #include "support/descriptor.h"
 
@@ -109,6 +111,12 @@ Topology read_topology() {
       topology.caches.push_back({name, hwloc_get_nbobjs_by_type(machine, type), cache->attr->cache.size});
   }
   return topology;
+}
+
+int chosen_threads() {
+  // It may list a count for each level of nesting.
+  const long count = std::strtol(env::get(env::kThreads).value_or("").c_str(), nullptr, 10);
+  return int(std::clamp<long>(count, 0, INT_MAX));
 }
 
 std::vector<int> parts(const Cpus& cpus, int Cpu::* field) {

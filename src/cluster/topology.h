@@ -45,6 +45,9 @@ struct Topology {
 
 Topology read_topology();
 
+/// The thread count in OMP_NUM_THREADS, or 0.
+int chosen_threads();
+
 /// The distinct values of one field, in order: `parts(cpus, &Cpu::core)` are the cores.
 std::vector<int> parts(const Cpus& cpus, int Cpu::* field);
 

@@ -112,9 +112,8 @@ class CoreShare {
   CoreShare() {
     static std::atomic<pid_t> divided_in = 0;
     if (divided_in.exchange(getpid()) == getpid()) return;
-    if (const auto threads = env::get(env::kThreads)) {
-      // OpenMP has read the variable, unless spawn() has set it since.
-      if (const int count = std::atoi(threads->c_str()); count > 0) at::set_num_threads(count);
+    if (const int count = chosen_threads()) {
+      at::set_num_threads(count);  // OpenMP has read the variable, unless spawn() has set it since.
     } else {
       topology_ = read_topology();
     }

@@ -80,7 +80,7 @@ class OneHost : public Rendezvous {
 /// The address on which this host is to serve the store, if it is to.
 std::optional<std::string> address_to_serve(const RendezvousConfig& config) {
   if (config.is_host == false) return std::nullopt;
-  const auto named = cluster::own_address(config.endpoint.host);
+  auto named = cluster::own_address(config.endpoint.host);
   if (!named && !config.is_host) return std::nullopt;
   if (named && (*named != cluster::kEveryAddress || config.local_address.empty())) return named;
   if (!config.local_address.empty()) return cluster::own_address(config.local_address);

@@ -10,7 +10,7 @@ namespace lockstep::launch {
 const TorchModule& load_torch_module() {
   static const TorchModule* const module = [] {
     Dl_info this_library = {};
-    dladdr(&module, &this_library);
+    dladdr(reinterpret_cast<const void*>(&load_torch_module), &this_library);
     const auto path = std::filesystem::path(this_library.dli_fname).replace_filename("liblockstep_store.so");
     void* library = dlopen(path.c_str(), RTLD_LAZY);
     void* entry = library != nullptr ? dlsym(library, "lockstep_torch_module") : nullptr;

@@ -62,6 +62,7 @@ Topology machine(int sockets, int nodes_a_socket, int complexes_a_node, int core
 
 std::string layout(const std::vector<Placement>& placements) {
   std::vector<std::string> ranks;
+  ranks.reserve(placements.size());
   for (const auto& [cpus, threads] : placements)
     ranks.push_back(fmt::format("{}@{}", threads, cpu_list(cpus)));
   return fmt::format("{}", fmt::join(ranks, " "));
@@ -84,9 +85,9 @@ TEST(Placement, AContainersQuotaLimitsTheThreads) {
 }
 
 TEST(Placement, UsesOnlyAllowedCoresAndNeverMoreThreadsThanItMust) {
-  std::mt19937 random(1);
-  const auto up_to = [&](int most) { return 1 + int(random() % most); };
   for (int trial = 0; trial < 500; ++trial) {
+    std::mt19937 random(trial);
+    const auto up_to = [&](int most) { return 1 + int(random() % most); };
     Topology topology = machine(up_to(2), up_to(2), up_to(3), up_to(4));
     std::erase_if(topology.allowed, [&](const Cpu& cpu) { return cpu.id > 0 && up_to(3) == 1; });
     const auto allowed = parts(topology.allowed, &Cpu::id);

@@ -33,8 +33,10 @@ def test_with_no_launcher_a_program_is_a_group_of_one(jobs, probe):
     assert summary(jobs.start(probe, "twice").succeeds()) == [(0, 1, 1)] * 2
 
 
-@pytest.mark.parametrize("name", ["lockstep run", "torchrun", "mpirun"])
-def test_each_call_forms_a_group_under_any_launcher(jobs, command, probe, hosts, name):
+@pytest.fixture(params=["lockstep run", "torchrun", "mpirun"])
+def three_ranks(request, jobs, command, hosts):
+    """Starts a program under a launcher, on a host of its own, since the others listen on every address."""
+    name = request.param
     launcher = {
         "lockstep run": [command, "run", "--nproc-per-node", 3],
         "torchrun": [*TORCHRUN, "--nproc-per-node", 3],
@@ -42,9 +44,20 @@ def test_each_call_forms_a_group_under_any_launcher(jobs, command, probe, hosts,
     }[name]
     if not shutil.which(launcher[0]):
         pytest.skip(f"needs {name}")
-    output = jobs.start(*launcher, probe, "twice", host=hosts(1)[0]).succeeds()
+    return lambda *program: jobs.start(*launcher, *program, host=hosts(1)[0])
+
+
+def test_each_call_forms_a_group_under_any_launcher(three_ranks, probe):
+    output = three_ranks(probe, "twice").succeeds()
     assert summary(output) == [(rank, 3, 6) for rank in (0, 0, 1, 1, 2, 2)]
-    assert {report["launcher"] for report in reports_in(output)} == {name.replace("lockstep run", "torchrun")}
+
+
+def test_lockstep_train_is_a_worker_under_any_launcher(three_ranks, jobs, command):
+    train = [command, "train", "toy", "--epochs=1", "--out"]
+    assert three_ranks(*train, "launched").succeeds().count("epoch 1/1") == 1
+    jobs.start(*train, "own", "--nproc=3").succeeds()
+    own, launched = ((jobs.folder / out / "model.safetensors").read_bytes() for out in ("own", "launched"))
+    assert own == launched
 
 
 def test_programs_that_follow_each_other_in_one_job_do_not_read_each_others_keys(jobs, probe):

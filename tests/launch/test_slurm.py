@@ -111,6 +111,12 @@ def test_run_needs_no_rendezvous_flags_with_one_task_a_node(srun, probe):
     assert places(output) == [("torchrun", rank, rank % 2, 2, 10) for rank in range(4)]
 
 
+def test_lockstep_train_is_a_task_on_each_node(srun, jobs):
+    output = srun("-N2 -n2", "lockstep", "train", "toy", "--epochs=1", "--out=run").succeeds()
+    assert output.count("epoch 1/1") == 1
+    assert (jobs.folder / "run/model.safetensors").exists()
+
+
 def test_run_refuses_several_launchers_on_a_node(srun):
     assert "--ntasks-per-node=1" in srun("-N1 -n2", "lockstep", "run", "true").fails()
 
