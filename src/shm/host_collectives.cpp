@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "support/block_cache.h"
+
 namespace lockstep::shm {
 namespace {
 
@@ -13,7 +15,8 @@ constexpr size_t kOneShotBytes = size_t{32} << 10;
 /// Below this, copying is cheaper than the closing round that reading a peer's own tensor needs.
 constexpr size_t kDirectBytes = size_t{4} << 10;
 
-/// From this many chunks on, the kernel's one copy between processes beats the two of staging.
+/// From this many chunks on, the kernel's one copy between processes beats the two of staging, if the pages
+/// are huge. With small ones, pinning them costs more than the second copy.
 constexpr size_t kPullChunks = 2;
 /// About what stays in the last cache beside a peer's copy.
 constexpr size_t kCachedChunks = 32;
@@ -172,8 +175,8 @@ bool HostCollectives::offer_addresses(const Flow& flow) {
   if (flow.reach == Reach::None || longest < std::min(kDirectBytes, chunk_)) return false;
   // A sender with nothing to take in has time to stage, which spares its reader the trips to main memory.
   const bool is_idle = flow.longest_incoming == 0 && longest > kCachedChunks * chunk_;
-  const bool may_be_private =
-      flow.reach == Reach::Private && longest >= kPullChunks * chunk_ && !is_idle && can_pull_;
+  const bool may_be_private = flow.reach == Reach::Private && longest >= kPullChunks * chunk_ && !is_idle &&
+                              can_pull_ && has_huge_pages;
   return std::ranges::all_of(pairs_, [&](const Pair& pair) {
     const Buffer& buffer = flow.to(pair.seat);
     const auto offset = buffer.empty() ? 0 : heap_.offset_of(buffer);

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <fstream>
 #include <memory>
+#include <string>
 
 namespace lockstep {
 namespace {
@@ -13,6 +15,12 @@ constexpr size_t kAlignment = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+bool system_grants_huge_pages() {
+  std::string choices;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), choices);
+  return choices.find("[never]") == std::string::npos;
+}
 
 }  // namespace
 
@@ -82,7 +90,7 @@ bool BlockCache::add_segment(size_t least_bytes) {
   size_t mapped = bytes + kHugePage;  // room to align
   void* memory = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return false;
-  madvise(memory, mapped, MADV_HUGEPAGE);
+  if (madvise(memory, mapped, MADV_HUGEPAGE) == 0 && system_grants_huge_pages()) has_huge_pages = true;
   auto* segment = static_cast<std::byte*>(memory);
   segments_.emplace(segment, mapped);
   auto* start = static_cast<std::byte*>(std::align(kHugePage, bytes, memory, mapped));

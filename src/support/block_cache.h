@@ -1,11 +1,15 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <map>
 #include <set>
 #include <utility>
 
 namespace lockstep {
+
+/// Set once a cache of this process has huge pages, on which its large tensors then mostly lie.
+inline std::atomic<bool> has_huge_pages = false;
 
 /// A heap of large blocks that keeps freed memory mapped, on huge pages where the system has them.
 ///

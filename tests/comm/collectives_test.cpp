@@ -7,6 +7,7 @@
 #include <sys/uio.h>
 
 #include "comm/cases.h"
+#include "support/block_cache.h"
 
 namespace lockstep::testing {
 namespace {
@@ -193,6 +194,7 @@ INSTANTIATE_TEST_SUITE_P(, Collectives, all_paths(), ::testing::PrintToStringPar
 TEST_P(Collectives, RandomCallsGiveTheResultsOfOneProcess) {
   for (int size = 1; size <= 7; ++size) {
     const auto body = [](const Group& group) {
+      has_huge_pages = true;  // so that large pieces are pulled
       const Tensor memory = group.shared_zeros({2 * group.size() * (3 * kLongest + 8) * 16}, torch::kByte);
       for (int i = 0; i < 250 && !::testing::Test::HasFailure(); ++i)
         Case(group, 1000 * group.size() + i, memory).run();
@@ -272,6 +274,7 @@ TEST(OneHost, WorkWhereTheSystemForbidsReadingAPeersMemory) {
     const iovec byte{&header, 1};
     ASSERT_EQ(process_vm_readv(pids[1 - group.rank()].item<int>(), &byte, 1, &byte, 1, 0), -1);
 
+    has_huge_pages = true;
     const Tensor ramp = torch::arange(400000), whole = torch::empty_like(ramp);
     for (int i = 0; i < 2; ++i) {
       group.all_gather(whole.zero_(), ramp.chunk(2)[group.rank()]);

@@ -36,14 +36,18 @@ def train(model, ranks, optimizer=None):
 
 
 def whole(model):
-    return {name: getattr(tensor, "full_tensor", tensor.clone)() for name, tensor in model.state_dict().items()}
+    return {
+        name: getattr(tensor, "full_tensor", tensor.clone)() for name, tensor in model.state_dict().items()
+    }
 
 
 @on_ranks(3)
 def test_ddp(rank, size):
     expected = whole(train(small_model(), range(size)))
     for options in ({}, {"find_unused_parameters": True}, {"static_graph": True, "bucket_cap_mb": 1e-4}):
-        assert_close(whole(train(DistributedDataParallel(small_model(rank), **options), [rank]).module), expected)
+        assert_close(
+            whole(train(DistributedDataParallel(small_model(rank), **options), [rank]).module), expected
+        )
     model = DistributedDataParallel(small_model(rank))
     zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.5)
     assert_close(whole(train(model, [rank], zero).module), expected)

@@ -25,7 +25,10 @@ def start(jobs, placement, source, **env):
     worker = jobs.write(PRELUDE + source)
     env |= {"MASTER_ADDR": placement[0].name, "MASTER_PORT": 29500, "WORLD_SIZE": len(placement)}
     env["TORCHELASTIC_RESTART_COUNT"] = 0
-    return [jobs.start(sys.executable, worker, env={**env, "RANK": rank}, host=host) for rank, host in enumerate(placement)]
+    return [
+        jobs.start(sys.executable, worker, env={**env, "RANK": rank}, host=host)
+        for rank, host in enumerate(placement)
+    ]
 
 
 def test_each_hosts_data_crosses_the_network_once(jobs, hosts):

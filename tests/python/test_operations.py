@@ -6,13 +6,12 @@ import threading
 import time
 from datetime import timedelta
 
+import lockstep
 import pytest
 import torch
 import torch.distributed as dist
 from support.forked import noise, on_ranks
 from torch.testing import assert_close
-
-import lockstep
 
 Op = dist.ReduceOp
 
@@ -88,7 +87,10 @@ def test_coalesced_and_sparse_tensors(rank, size):
 @on_ranks(3)
 def test_messages(rank, size):
     inbox = torch.empty(1 << 20)
-    ring = [dist.P2POp(dist.isend, noise(rank, 1 << 20), (rank + 1) % size), dist.P2POp(dist.irecv, inbox, (rank - 1) % size)]
+    ring = [
+        dist.P2POp(dist.isend, noise(rank, 1 << 20), (rank + 1) % size),
+        dist.P2POp(dist.irecv, inbox, (rank - 1) % size),
+    ]
     works = dist.batch_isend_irecv(ring)
     while not all(work.is_completed() for work in works):
         time.sleep(0.001)

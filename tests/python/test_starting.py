@@ -50,6 +50,13 @@ def test_a_script_starts_its_own_ranks_and_exits_without_cleaning_up(jobs, scrip
 
 @pytest.mark.parametrize("launcher", ["torchrun", "lockstep run"])
 def test_a_group_forms_again_after_a_restart_and_after_being_destroyed(jobs, command, script, launcher):
-    start = [command, "run"] if launcher == "lockstep run" else [sys.executable, "-m", "torch.distributed.run"]
-    flags = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    start = (
+        [command, "run"] if launcher == "lockstep run" else [sys.executable, "-m", "torch.distributed.run"]
+    )
+    flags = [
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
     assert jobs.start(*start, *flags, script, "crash").succeeds().count("total 3") == 2

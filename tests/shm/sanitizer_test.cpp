@@ -6,6 +6,7 @@
 #include "comm/engine.h"
 #include "lockstep/error.h"
 #include "shm/memory_wire.h"
+#include "support/block_cache.h"
 
 namespace lockstep::testing {
 namespace {
@@ -21,6 +22,7 @@ using Layout = std::vector<int>;
 class Threads : public ::testing::TestWithParam<Layout> {
  protected:
   static void run(const std::function<void(Engine&)>& body) {
+    has_huge_pages = true;  // so that large pieces are pulled
     comm::Topology topology{.host_of = GetParam()};
     std::vector<std::shared_ptr<shm::Segment>> segments;
     for (int rank = 0; rank < topology.size(); ++rank) {
@@ -40,24 +42,30 @@ class Threads : public ::testing::TestWithParam<Layout> {
     for (const int rank : names) {
       threads.emplace_back([&, rank] {
         auto wire = topology.host_count() > 1 ? std::make_unique<MemoryWire>(hub, rank) : nullptr;
-        body(*Engine::create({rank, topology, shm::Wording(names), segments[topology.host_of[rank]], std::move(wire), 60s, 512}));
+        body(*Engine::create({rank, topology, shm::Wording(names), segments[topology.host_of[rank]],
+                              std::move(wire), 60s, 512}));
       });
     }
   }
 };
 INSTANTIATE_TEST_SUITE_P(, Threads,
-                         ::testing::Values(Layout{0, 0}, Layout{0, 0, 0}, Layout{0, 0, 0, 0, 0, 0}, Layout{0, 1},
-                                           Layout{0, 1, 0, 2, 1, 0}));
+                         ::testing::Values(Layout{0, 0}, Layout{0, 0, 0}, Layout{0, 0, 0, 0, 0, 0},
+                                           Layout{0, 1}, Layout{0, 1, 0, 2, 1, 0}));
 
 int32_t value(int from, int to, size_t index) { return from * 1000 + to * 100 + index * 7; }
 
 /// Numbers in private or shared memory, contiguous or not.
 struct Numbers {
   Numbers(size_t count, int64_t stride, int32_t* shared)
-      : own(shared != nullptr ? 0 : count * stride), data(shared != nullptr ? shared : own.data()), count(count), stride(stride) {}
+      : own(shared != nullptr ? 0 : count * stride),
+        data(shared != nullptr ? shared : own.data()),
+        count(count),
+        stride(stride) {}
 
   int32_t& operator[](size_t index) const { return data[index * stride]; }
-  Buffer buffer() const { return {data, 4, std::array<int64_t, 1>{static_cast<int64_t>(count)}, std::array{stride}}; }
+  Buffer buffer() const {
+    return {data, 4, std::array<int64_t, 1>{static_cast<int64_t>(count)}, std::array{stride}};
+  }
 
   std::vector<int32_t> own;
   int32_t* data;
@@ -69,7 +77,7 @@ void random_collective(Engine& engine, unsigned seed, int32_t* shared) {
   std::mt19937 common(seed), own(seed * 17 + engine.rank());
   const int me = engine.rank(), size = engine.size(), root = common() % size, kind = common() % 6;
   const size_t count = common() % std::array{4, 100, 5000}[common() % 3];
-  const bool is_shared = common() % 2 == 0 && own() % 8 != 0;
+  const bool is_shared = common() % 2 == 0 && own() % 8 != 0 && shared != nullptr;
   std::deque<Numbers> in, out;
   std::vector<Buffer> inputs, outputs;
   for (int rank = 0; rank < size; ++rank) {
@@ -108,14 +116,17 @@ TEST_P(Threads, RunRandomCollectives) {
   run([](Engine& engine) {
     for (unsigned round = 0; round < 4; ++round) {
       const shm::Mapping shared = engine.heap().allocate(engine.size() * 2 * 5000 * 4);
-      for (unsigned i = 0; i < 30; ++i) random_collective(engine, 30 * round + i, reinterpret_cast<int32_t*>(shared.get()));
+      for (unsigned i = 0; i < 30; ++i)
+        random_collective(engine, 30 * round + i, reinterpret_cast<int32_t*>(shared.get()));
     }
   });
 }
 
-shm::RequestPtr start(Engine& engine, Operation operation, int peer, const std::shared_ptr<Numbers>& numbers) {
+shm::RequestPtr start(Engine& engine, Operation operation, int peer,
+                      const std::shared_ptr<Numbers>& numbers) {
   auto request = std::make_shared<shm::Request>();
-  request->call = {.operation = operation, .dtype = kernels::DType::Int32, .root = peer, .count = numbers->count};
+  request->call = {
+      .operation = operation, .dtype = kernels::DType::Int32, .root = peer, .count = numbers->count};
   request->peer = peer;
   request->buffer = numbers->buffer();
   request->owner = numbers;
@@ -160,7 +171,8 @@ TEST_P(Threads, FailAndLeaveWithWorkInFlight) {
         round->barrier(round.call);
       };
       const bool is_odd_one = engine.rank() == 1;
-      const auto unmatched = start(engine, Operation::Send, 1 - is_odd_one, std::make_shared<Numbers>(5000, 1, nullptr));
+      const auto unmatched =
+          start(engine, Operation::Send, 1 - is_odd_one, std::make_shared<Numbers>(5000, 1, nullptr));
       barrier();
       if (is_odd_one && cause == "has left the group") return;
       if (cause == "timed out") {

@@ -8,11 +8,10 @@ import time
 import traceback
 from datetime import timedelta
 
+import lockstep  # noqa: F401
 import torch
 import torch._dynamo  # Optimizers import it: once here, instead of once a rank.
 import torch.distributed as dist
-
-import lockstep  # noqa: F401
 
 
 def _be_rank(body, rank, size, folder, timeout, errors):
@@ -35,7 +34,10 @@ def on_ranks(size, timeout=60, victim=None):
         def test(tmp_path):
             fork = multiprocessing.get_context("fork")
             errors = fork.SimpleQueue()
-            ranks = [fork.Process(target=_be_rank, args=(body, r, size, tmp_path, timeout, errors)) for r in range(size)]
+            ranks = [
+                fork.Process(target=_be_rank, args=(body, r, size, tmp_path, timeout, errors))
+                for r in range(size)
+            ]
             for process in ranks:
                 process.start()
             deadline = time.monotonic() + 120
