@@ -29,6 +29,16 @@ struct SamplerOptions {
   SampleOrder order;
 };
 
+/// How far all ranks together have come. It holds for any number of ranks and any batch size.
+struct LoaderPosition {
+  uint64_t seed = 0;
+  int64_t epoch = 0;
+  /// How many samples of that epoch's order are used up.
+  int64_t consumed = 0;
+
+  bool operator==(const LoaderPosition&) const = default;
+};
+
 /// Divides each epoch's samples among the ranks, with none repeated or lost.
 ///
 /// Step k takes the k-th run of batch_size * ranks samples of the epoch's order, so its samples depend on the
@@ -41,20 +51,30 @@ class DistributedSampler {
 
   /// Computes the order of an epoch.
   void set_epoch(int64_t epoch);
+  /// The same, but step 0 starts after the samples that are used up.
+  void seek(const LoaderPosition& position);
   int64_t epoch() const { return epoch_; }
-  int64_t steps() const;
+  uint64_t seed() const { return *options_.seed; }
+  int64_t steps() const { return steps_after(skipped_); }
+  int64_t steps_after(int64_t consumed) const;
+  /// Where the ranks are once they have taken this many steps.
+  LoaderPosition position(int64_t steps) const;
   /// This rank's samples at a step of the epoch.
   at::IntArrayRef indices(int64_t step) const;
+  /// The key of the first of those, for Dataset::batch(): a function of the seed, the epoch and its place.
+  uint64_t key(int64_t step) const;
   /// The samples of all ranks at a step.
   int64_t global_count(int64_t step) const;
 
  private:
   int64_t global_batch() const { return options_.batch_size * ranks_; }
+  int64_t place(int64_t step, int rank) const;
 
   int rank_, ranks_;
   int64_t size_;
   SamplerOptions options_;
-  int64_t epoch_ = -1;
+  int64_t epoch_ = -1, skipped_ = 0;
+  uint64_t first_key_ = 0;
   std::vector<int64_t> order_;
 };
 
@@ -62,6 +82,7 @@ class DistributedSampler {
 /// batch alone uses up nothing. A cheap handle, whose copies are the same loader.
 class Loader {
   struct State;
+  struct Ahead;
 
  public:
   class Iterator {
@@ -81,6 +102,7 @@ class Loader {
 
     std::shared_ptr<State> state_;
     std::shared_ptr<const DistributedSampler> sampler_;
+    std::shared_ptr<Ahead> ahead_;
     int64_t step_ = 0;
     mutable std::optional<data::Batch> batch_;
   };
@@ -90,12 +112,18 @@ class Loader {
 
   Iterator begin() const { return Iterator(state_); }
   std::default_sentinel_t end() const { return {}; }
-  /// Steps an epoch.
+  /// Steps in a whole epoch.
   int64_t size() const;
 
   /// The epoch of the next loop, from 0. Setting it is needed only to resume or to repeat.
   int64_t epoch() const;
   void set_epoch(int64_t epoch);
+
+  /// Counts the batch in hand as consumed, and none that was prefetched. When a loop has run to its end, this
+  /// is the start of the next epoch.
+  LoaderPosition position() const;
+  /// Makes the next loop go on from there, with no step if nothing is left. Every rank must do the same.
+  void seek(const LoaderPosition& position);
 
   /// What makes an average over ranks the mean over samples, as a factor on the latest batch's mean loss. It
   /// is 1 except in an uneven last step. TrainStep needs none.

@@ -30,6 +30,16 @@ double of_channel(const std::vector<double>& values, int64_t channel, int64_t ch
 
 }  // namespace
 
+Dataset::Dataset(int64_t size, Gather gather)
+    : Dataset(size,
+              [gather = std::move(gather)](at::IntArrayRef indices, uint64_t) { return gather(indices); }) {}
+
+Dataset Dataset::with_prefetch() const {
+  Dataset copy = *this;
+  copy.prefetch_ = true;
+  return copy;
+}
+
 Dataset::Dataset(const at::Tensor& inputs, const at::Tensor& targets)
     : Dataset(common_size(inputs, targets),
               [=](at::IntArrayRef indices) { return Batch{rows(inputs, indices), rows(targets, indices)}; }) {
@@ -64,12 +74,12 @@ Dataset Dataset::images(const at::Tensor& pixels, const at::Tensor& targets,
           }};
 }
 
-Batch Dataset::batch(at::IntArrayRef indices) const {
+Batch Dataset::batch(at::IntArrayRef indices, uint64_t key) const {
   for (const int64_t index : indices) {
     if (index >= 0 && index < size_) continue;
     throw InputError(fmt::format("there is no sample {} in a data set of {}", index, size_));
   }
-  return gather_(indices);
+  return gather_(indices, key);
 }
 
 }  // namespace lockstep::data

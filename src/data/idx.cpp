@@ -142,10 +142,14 @@ Splits open(const fs::path& folder, const OpenOptions& options) {
                                  place.string(), shape[1], shape[2], valid.pixels.size(2),
                                  valid.pixels.size(3)));
   }
+  uLong checksum = 0;
+  for (const at::Tensor& part : {train.pixels, train.labels, valid.pixels, valid.labels})
+    checksum = crc32_z(checksum, static_cast<const Bytef*>(part.const_data_ptr()), part.nbytes());
   return {.train = Dataset::images(train.pixels, train.labels, options.normalization),
           .valid = Dataset::images(valid.pixels, valid.labels, options.normalization),
           .classes = std::max(train.classes, valid.classes),
-          .shape = shape.vec()};
+          .shape = shape.vec(),
+          .fingerprint = fmt::format("{:08x}", checksum)};
 }
 
 }  // namespace lockstep::data

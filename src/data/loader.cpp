@@ -6,6 +6,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <fmt/format.h>
 
+#include <future>
+#include <map>
 #include <numeric>
 #include <random>
 
@@ -15,6 +17,8 @@ namespace lockstep {
 namespace {
 
 constexpr int64_t kMostBatchSize = INT32_MAX;
+// Batches in the making: one to overlap the step, and one to absorb a slow file.
+constexpr int64_t kPrefetched = 2;
 
 std::vector<int64_t> in_order(int64_t size) {
   std::vector<int64_t> order(size);
@@ -31,6 +35,10 @@ std::vector<int64_t> shuffled(int64_t size, uint64_t seed) {
 
 // Neighbouring seeds share no epoch's order.
 uint64_t seed_of_epoch(uint64_t seed, int64_t epoch) { return std::mt19937_64(seed)() + epoch; }
+
+LoaderPosition start_of_next_epoch(const DistributedSampler& sampler) {
+  return {sampler.seed(), sampler.epoch() + 1, 0};
+}
 
 }  // namespace
 
@@ -74,70 +82,120 @@ DistributedSampler::DistributedSampler(const Group& group, int64_t size, Sampler
   }
 }
 
-void DistributedSampler::set_epoch(int64_t epoch) {
-  if (epoch < 0) throw InputError(fmt::format("there is no epoch {}", epoch));
-  if (epoch == epoch_) return;
-  const uint64_t seed = seed_of_epoch(*options_.seed, epoch);
-  order_ = options_.order ? options_.order(seed) : options_.shuffle ? shuffled(size_, seed) : in_order(size_);
-  epoch_ = epoch;
+void DistributedSampler::set_epoch(int64_t epoch) { seek({seed(), epoch, 0}); }
+
+void DistributedSampler::seek(const LoaderPosition& position) {
+  if (position.epoch < 0) throw InputError(fmt::format("there is no epoch {}", position.epoch));
+  if (position.epoch != epoch_ || position.seed != seed()) {
+    const uint64_t seed = seed_of_epoch(position.seed, position.epoch);
+    order_ = options_.order     ? options_.order(seed)
+             : options_.shuffle ? shuffled(size_, seed)
+                                : in_order(size_);
+    options_.seed = position.seed;
+    epoch_ = position.epoch;
+    first_key_ = std::mt19937_64(~seed)();
+  }
+  if (position.consumed < 0 || position.consumed > std::ssize(order_)) {
+    throw InputError(
+        fmt::format("cannot skip {} samples of an epoch of {}", position.consumed, order_.size()));
+  }
+  skipped_ = position.consumed;
 }
 
-int64_t DistributedSampler::steps() const {
-  return (std::ssize(order_) + (options_.drop_last ? 0 : global_batch() - 1)) / global_batch();
+int64_t DistributedSampler::steps_after(int64_t consumed) const {
+  return (std::ssize(order_) - consumed + (options_.drop_last ? 0 : global_batch() - 1)) / global_batch();
+}
+
+LoaderPosition DistributedSampler::position(int64_t steps) const {
+  return {seed(), epoch_, std::min<int64_t>(skipped_ + steps * global_batch(), std::ssize(order_))};
 }
 
 int64_t DistributedSampler::global_count(int64_t step) const {
   if (step < 0 || step >= steps())
     throw InputError(fmt::format("there is no step {} in an epoch of {}", step, steps()));
-  return std::min(global_batch(), std::ssize(order_) - step * global_batch());
+  return position(step + 1).consumed - position(step).consumed;
+}
+
+int64_t DistributedSampler::place(int64_t step, int rank) const {
+  const int64_t count = global_count(step);
+  return position(step).consumed + rank * (count / ranks_) + std::min<int64_t>(rank, count % ranks_);
 }
 
 at::IntArrayRef DistributedSampler::indices(int64_t step) const {
-  const int64_t count = global_count(step);
-  const auto start_of = [&](int64_t rank) {
-    return rank * (count / ranks_) + std::min(rank, count % ranks_);
-  };
-  return at::IntArrayRef(order_).slice(step * global_batch() + start_of(rank_),
-                                       start_of(rank_ + 1) - start_of(rank_));
+  const int64_t first = place(step, rank_);
+  return at::IntArrayRef(order_).slice(first, place(step, rank_ + 1) - first);
 }
+
+uint64_t DistributedSampler::key(int64_t step) const { return first_key_ + place(step, rank_); }
 
 struct Loader::State {
   data::Dataset dataset;
   int ranks;
   std::shared_ptr<DistributedSampler> sampler;
-  int64_t next_epoch = 0;
+  LoaderPosition next_loop, reached;
   double loss_weight = 1;
+
+  // A loop that is still under way keeps its order.
+  void move_sampler(const LoaderPosition& position) {
+    if (sampler.use_count() > 1) sampler = std::make_shared<DistributedSampler>(*sampler);
+    sampler->seek(position);
+  }
+};
+
+// The batches that one loop has asked for early, by step. Dropping them waits for their threads.
+struct Loader::Ahead {
+  std::map<int64_t, std::future<data::Batch>> batches;
+
+  data::Batch take(const data::Dataset& dataset, const DistributedSampler& sampler, int64_t step) {
+    batches.erase(batches.begin(), batches.lower_bound(step));
+    for (int64_t next = step; next < std::min(step + 1 + kPrefetched, sampler.steps()); ++next) {
+      if (batches.contains(next)) continue;
+      batches[next] =
+          std::async(std::launch::async, [dataset, indices = sampler.indices(next).vec(),
+                                          key = sampler.key(next)] { return dataset.batch(indices, key); });
+    }
+    return batches.extract(step).mapped().get();
+  }
 };
 
 Loader::Loader(const Group& group, data::Dataset dataset, SamplerOptions options) {
   auto sampler = std::make_shared<DistributedSampler>(group, dataset.size(), std::move(options));
-  state_ = std::make_shared<State>(State{std::move(dataset), group.size(), std::move(sampler)});
+  const LoaderPosition start = sampler->position(0);
+  state_ = std::make_shared<State>(State{std::move(dataset), group.size(), std::move(sampler), start, start});
 }
 
-int64_t Loader::size() const { return state_->sampler->steps(); }
-int64_t Loader::epoch() const { return state_->next_epoch; }
-void Loader::set_epoch(int64_t epoch) { state_->next_epoch = epoch; }
+int64_t Loader::size() const { return state_->sampler->steps_after(0); }
+int64_t Loader::epoch() const { return state_->next_loop.epoch; }
+void Loader::set_epoch(int64_t epoch) { seek({state_->next_loop.seed, epoch, 0}); }
+LoaderPosition Loader::position() const { return state_->reached; }
 double Loader::loss_weight() const { return state_->loss_weight; }
 
+void Loader::seek(const LoaderPosition& position) {
+  state_->move_sampler(position);
+  state_->next_loop = state_->reached = position;
+}
+
 Loader::Iterator::Iterator(std::shared_ptr<State> state) : state_(std::move(state)) {
-  auto& sampler = state_->sampler;
-  // A loop that is still under way keeps its order.
-  if (sampler.use_count() > 1) sampler = std::make_shared<DistributedSampler>(*sampler);
-  sampler->set_epoch(state_->next_epoch);
-  sampler_ = sampler;
+  state_->move_sampler(state_->next_loop);
+  sampler_ = state_->sampler;
+  if (state_->dataset.prefetch()) ahead_ = std::make_shared<Ahead>();
+  if (sampler_->steps() == 0) state_->next_loop = state_->reached = start_of_next_epoch(*sampler_);
 }
 
 data::Batch& Loader::Iterator::operator*() const {
   if (!batch_) {
     const at::IntArrayRef indices = sampler_->indices(step_);
-    batch_ = state_->dataset.batch(indices);
+    batch_ = ahead_ ? ahead_->take(state_->dataset, *sampler_, step_)
+                    : state_->dataset.batch(indices, sampler_->key(step_));
     state_->loss_weight = static_cast<double>(indices.size()) * state_->ranks / sampler_->global_count(step_);
+    state_->reached = sampler_->position(step_ + 1);
   }
   return *batch_;
 }
 
 Loader::Iterator& Loader::Iterator::operator++() {
-  if (step_++ == 0) state_->next_epoch = sampler_->epoch() + 1;
+  if (step_++ == 0) state_->next_loop = start_of_next_epoch(*sampler_);
+  state_->reached = step_ < sampler_->steps() ? sampler_->position(step_) : start_of_next_epoch(*sampler_);
   batch_.reset();
   return *this;
 }

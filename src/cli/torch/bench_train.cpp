@@ -13,10 +13,8 @@ namespace {
 
 class Steps {
  public:
-  Steps(const Group& world, const Workload& workload, const data::Dataset& samples)
-      : world_(world),
-        trainer_(world, workload, samples, 0, /*drop_last=*/true),
-        batch_(trainer_.loader.begin()) {}
+  Steps(const Group& world, const Task& task)
+      : world_(world), trainer_(world, task, 0, /*drop_last=*/true), batch_(trainer_.loader.begin()) {}
 
   // The slowest rank's time.
   double seconds_for(int64_t count) {
@@ -41,9 +39,10 @@ class Steps {
 
 double rounded(double value, double parts) { return std::round(value * parts) / parts; }
 
-void measure(const Group& world, const Workload& workload, const data::Dataset& samples,
-             const BenchTrainFlags& flags, const Stopwatch& since_start) {
-  Steps steps(world, workload, samples);
+void measure(const Group& world, const Task& task, const BenchTrainFlags& flags,
+             const Stopwatch& since_start) {
+  const Workload& workload = task.workload;
+  Steps steps(world, task);
   steps.seconds_for(3);
   const double warm_up = since_start.seconds();
   const int64_t count = std::max<int64_t>(2, flags.seconds / steps.seconds_for(3));
@@ -76,9 +75,9 @@ void bench_train(const BenchTrainFlags& flags) {
   for (const std::string& name : flags.workloads) workloads.push_back(workload_named(name));
   for (const Workload& workload : workloads) {
     const Stopwatch since_start;
-    const data::Dataset samples =
-        workload.open(flags.data.empty() ? flags.data : flags.data / workload.dataset).train;
-    spawn(flags.nproc, [&](const Group& world) { measure(world, workload, samples, flags, since_start); });
+    const Task task = prepare(
+        {.model = workload.name, .data = flags.data.empty() ? flags.data : flags.data / workload.dataset});
+    spawn(flags.nproc, [&](const Group& world) { measure(world, task, flags, since_start); });
   }
 }
 

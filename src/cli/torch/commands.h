@@ -17,6 +17,13 @@ struct TrainFlags {
   std::optional<int64_t> batch_size;
   std::optional<double> lr;
   int64_t seed = 0;
+  /// In steps, or 0 if not given.
+  int64_t checkpoint_every = 0;
+  bool resume = false;
+  std::string precision = "fp32";
+  std::string pretrained;
+  std::optional<int64_t> image_size, cache_mib;
+  bool augment = true;
   bool json = false;
 };
 
@@ -27,6 +34,7 @@ struct BenchTrainFlags {
   std::filesystem::path data;
   int nproc = 1;
   double seconds = 3;
+  std::string precision = "fp32";
   bool json = false;
 };
 

@@ -37,6 +37,20 @@ void add_nproc(CLI::App& app, int& nproc, int alone = 1) {
       ->transform(between(alone, 1 << 20));
 }
 
+void add_device(CLI::App& app) {
+  const auto check = [](const std::string& device) -> std::string {
+    if (device == "auto" || device == "cpu") return "";
+    return device == "cuda" ? "this version trains on the CPU only" : "choose auto or cpu";
+  };
+  app.add_option("--device", "auto or cpu")->check(check)->type_name("TEXT");
+}
+
+void add_precision(CLI::App& app, std::string& precision) {
+  app.add_option("--precision", precision, "bf16 runs the forward pass under autocast")
+      ->check(CLI::IsMember({"fp32", "bf16"}))
+      ->capture_default_str();
+}
+
 void add_train(CLI::App& app, TrainFlags& flags) {
   CLI::App& command = *app.add_subcommand("train", "Train a built-in model on several ranks");
   command.add_option("model", flags.model, "One of " + workload_names())->required();
@@ -53,6 +67,11 @@ void add_train(CLI::App& app, TrainFlags& flags) {
       ->transform(between<int64_t>(0, UINT32_MAX))
       ->capture_default_str();
   command.add_option("--out", flags.out, "Folder for the weights and metrics (default: a new one in runs/)");
+  command.add_option("--checkpoint-every", flags.checkpoint_every, "Steps between checkpoints")
+      ->transform(between(1, INT32_MAX));
+  command.add_flag("--resume", flags.resume, "Go on from the checkpoint in --out, if it holds one");
+  add_device(command);
+  add_precision(command, flags.precision);
   command.add_flag("--json", flags.json, "Print each epoch as a line of JSON");
   command.callback([&] { train(flags); });
 }
@@ -62,6 +81,8 @@ void add_bench_train(CLI::App& bench, BenchTrainFlags& flags) {
   command.add_option("workloads", flags.workloads, "Any of " + workload_names())->required();
   command.add_option("--data", flags.data, "The folder that holds mnist/");
   add_nproc(command, flags.nproc);
+  add_device(command);
+  add_precision(command, flags.precision);
   command.add_option("--seconds", flags.seconds, "Time to spend on each workload")
       ->transform(between(0.001, 3600.0))
       ->capture_default_str();

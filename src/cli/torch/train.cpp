@@ -46,15 +46,14 @@ struct Epoch {
 // What every rank shares. Only rank 0 is sure to have the folder.
 struct Run {
   const TrainFlags& flags;
-  Workload workload;
-  data::Splits splits;
+  Task task;
   std::optional<RunFolder> folder;
 
   Epoch train_epoch(const Group& world, Trainer& trainer, int number) const {
     const int64_t steps = trainer.loader.size();
     ProgressBar bar(world.rank() == 0, fmt::format("epoch {}/{}", number, flags.epochs), steps,
                     steps * (flags.epochs - number),
-                    std::min(workload.batch_size * world.size(), splits.train.size()));
+                    std::min(task.workload.batch_size * world.size(), task.splits.train.size()));
     const Stopwatch watch;
     Meter meter;
     for (const auto& [inputs, targets] : trainer.loader) {
@@ -64,14 +63,15 @@ struct Run {
     }
     Epoch epoch{.number = number, .train = meter.total(world)};
     epoch.samples_per_second = epoch.train.samples / watch.seconds();
-    epoch.valid = evaluate(world, trainer.model, splits.valid, workload.loss);
+    epoch.valid = evaluate(world, trainer.model, task.splits.valid, task.workload.loss,
+                           {.batch_size = task.workload.eval_batch_size});
     if (!std::isfinite(epoch.valid.loss))
       throw NonFiniteError("the validation loss is not finite: lower --lr");
     return epoch;
   }
 
   void on_rank(const Group& world) const {
-    Trainer trainer(world, workload, splits.train, flags.seed, /*drop_last=*/false);
+    Trainer trainer(world, task, flags.seed, /*drop_last=*/false);
     const auto out = folder ? folder->path() : "";
     double best = -std::numeric_limits<double>::infinity();
     for (int number = 1; number <= flags.epochs; ++number) {
@@ -91,11 +91,8 @@ struct Run {
 }  // namespace
 
 void train(const TrainFlags& flags) {
-  Workload workload = workload_named(flags.model);
-  workload.batch_size = flags.batch_size.value_or(workload.batch_size);
-  workload.optimizer.lr = flags.lr.value_or(workload.optimizer.lr);
   // Before the ranks start, so that they share one copy, and bad input leaves no folder behind.
-  Run run{flags, workload, workload.open(flags.data)};
+  Run run{flags, prepare(flags)};
   if (current_job().rank == 0) run.folder.emplace(flags.out, flags.model);
   spawn(flags.nproc, [&](const Group& world) { run.on_rank(world); });
 }

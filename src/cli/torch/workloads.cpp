@@ -57,10 +57,10 @@ data::Splits random_regression(const fs::path& /*folder*/) {
 
 const std::vector<Workload>& workloads() {
   static const std::vector<Workload> all = {
-      {"mnist-cnn", mnist_cnn, mnist({{0.1307}, {0.3081}}), "mnist", 16, {.lr = 0.01, .momentum = 0.5}},
-      {"mnist-bn", mnist_bn, mnist(), "mnist", 512, {.lr = 1e-4}},
-      {"mnist-mlp", mnist_mlp, mnist(), "mnist", 64, {.lr = 1e-3}},
-      {"toy", toy, random_regression, "", 100, {.lr = 1e-3}, lockstep::mse_loss},
+      {"mnist-cnn", mnist_cnn, mnist({{0.1307}, {0.3081}}), "mnist", 16, 0.01, 0.5},
+      {"mnist-bn", mnist_bn, mnist(), "mnist", 512, 1e-4},
+      {"mnist-mlp", mnist_mlp, mnist(), "mnist", 64, 1e-3},
+      {"toy", toy, random_regression, "", 100, 1e-3, 0, lockstep::mse_loss},
   };
   return all;
 }
@@ -71,6 +71,22 @@ const Workload& workload_named(const std::string& name) {
   const auto found = std::ranges::find(workloads(), name, &Workload::name);
   if (found != workloads().end()) return *found;
   throw InputError(fmt::format("there is no model {:?}: choose one of {}", name, workload_names()));
+}
+
+Model Task::build() const { return workload.build(); }
+
+std::unique_ptr<optim::Optimizer> Task::optimizer(const Model& model) const {
+  std::vector<at::Tensor> tensors;
+  for (const auto& [name, tensor] : model.parameters()) tensors.push_back(tensor);
+  return std::make_unique<optim::SGD>(tensors,
+                                      optim::SGDOptions{.lr = workload.lr, .momentum = workload.momentum});
+}
+
+Task prepare(const TrainFlags& flags) {
+  Workload workload = workload_named(flags.model);
+  workload.batch_size = flags.batch_size.value_or(workload.batch_size);
+  workload.lr = flags.lr.value_or(workload.lr);
+  return {workload, workload.open(flags.data), {{"model", workload.name}}};
 }
 
 std::string workload_names() {
