@@ -5,6 +5,7 @@
 
 #include <concepts>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -15,6 +16,9 @@
 namespace lockstep {
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// Named pieces of UTF-8 text.
+using Metadata = std::map<std::string, std::string>;
 
 /// The mean loss of a batch's outputs and targets.
 using Loss = std::function<at::Tensor(const at::Tensor& outputs, const at::Tensor& targets)>;

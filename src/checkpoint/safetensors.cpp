@@ -74,19 +74,23 @@ Entry parse_entry(const std::string& name, const json& fields) {
   return entry;
 }
 
-NamedTensors read_from(std::istream& file, uint64_t file_bytes) {
-  const auto read = [&](void* to, uint64_t bytes) {
-    if (!file.read(static_cast<char*>(to), bytes)) throw InputError("it is truncated");
-  };
+void read(std::istream& file, void* to, uint64_t bytes) {
+  if (!file.read(static_cast<char*>(to), bytes)) throw InputError("it is truncated");
+}
+
+json read_header(std::istream& file, uint64_t file_bytes) {
   uint64_t header_bytes = 0;
-  read(&header_bytes, sizeof header_bytes);
+  read(file, &header_bytes, sizeof header_bytes);
   if (header_bytes > std::min(kMostHeaderBytes, file_bytes - sizeof header_bytes)) {
     throw InputError(fmt::format("it claims a header of {} bytes", header_bytes));
   }
   std::string text(header_bytes, '\0');
-  read(text.data(), header_bytes);
-  const json header = json::parse(text);
+  read(file, text.data(), header_bytes);
+  return json::parse(text);
+}
 
+NamedTensors read_tensors(std::istream& file, uint64_t file_bytes) {
+  const json header = read_header(file, file_bytes);
   std::vector<Entry> entries;
   for (const auto& [name, fields] : header.get_ref<const json::object_t&>()) {
     if (name != kMetadata) entries.push_back(parse_entry(name, fields));
@@ -96,28 +100,48 @@ NamedTensors read_from(std::istream& file, uint64_t file_bytes) {
   for (const Entry& entry : entries) {
     if (entry.begin != std::exchange(end, entry.end)) throw InputError("its tensors overlap or leave a gap");
   }
-  if (const uint64_t held = file_bytes - sizeof header_bytes - header_bytes; held != end) {
+  if (const uint64_t held = file_bytes - file.tellg(); held != end) {
     throw InputError(fmt::format("its header claims {} bytes of tensors, but it holds {}", end, held));
   }
 
   NamedTensors tensors;
   for (const Entry& entry : entries) {
     const at::Tensor& tensor = tensors.emplace_back(entry.name, at::empty(entry.shape, entry.type)).second;
-    read(tensor.data_ptr(), tensor.nbytes());
+    read(file, tensor.data_ptr(), tensor.nbytes());
   }
   std::ranges::sort(tensors, {}, &NamedTensors::value_type::first);
   return tensors;
 }
 
+auto read_file(const std::filesystem::path& path, const auto& reader) {
+  std::error_code error;
+  const uint64_t bytes = std::filesystem::file_size(path, error);
+  if (error) throw InputError(fmt::format("cannot read {}: {}", path.string(), error.message()));
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw InputError(fmt::format("cannot read {}: {}", path.string(), std::strerror(errno)));
+  const auto damaged = [&](std::string_view why) {
+    return InputError(fmt::format("{} is not a sound safetensors file: {}", path.string(), why));
+  };
+  try {
+    return reader(file, bytes);
+  } catch (const InputError& why) {
+    throw damaged(why.what());
+  } catch (const json::exception&) {
+    throw damaged("its header is malformed");
+  }
+}
+
 }  // namespace
 
-void write_safetensors(const std::filesystem::path& path, const NamedTensors& tensors) {
+void write_safetensors(const std::filesystem::path& path, const NamedTensors& tensors,
+                       const Metadata& metadata) {
   // Wider types first, so that every tensor is aligned.
   NamedTensors sorted = tensors;
   std::ranges::sort(sorted, {}, [](const auto& item) {
     return std::pair(-item.second.element_size(), std::string_view(item.first));
   });
-  json header = {{kMetadata, {{"format", "pt"}}}};
+  json header = {{kMetadata, metadata}};
+  header[kMetadata]["format"] = "pt";
   uint64_t offset = 0;
   for (const auto& [name, tensor] : sorted) {
     const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &TypeName::type);
@@ -144,22 +168,15 @@ void write_safetensors(const std::filesystem::path& path, const NamedTensors& te
   file.commit();
 }
 
-NamedTensors read_safetensors(const std::filesystem::path& path) {
-  std::error_code error;
-  const uint64_t bytes = std::filesystem::file_size(path, error);
-  if (error) throw InputError(fmt::format("cannot read {}: {}", path.string(), error.message()));
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw InputError(fmt::format("cannot read {}: {}", path.string(), std::strerror(errno)));
-  const auto damaged = [&](std::string_view why) {
-    return InputError(fmt::format("{} is not a sound safetensors file: {}", path.string(), why));
-  };
-  try {
-    return read_from(file, bytes);
-  } catch (const InputError& why) {
-    throw damaged(why.what());
-  } catch (const json::exception&) {
-    throw damaged("its header is malformed");
-  }
+NamedTensors read_safetensors(const std::filesystem::path& path) { return read_file(path, read_tensors); }
+
+Metadata read_metadata(const std::filesystem::path& path) {
+  return read_file(path, [](std::istream& file, uint64_t bytes) {
+    json header = read_header(file, bytes);
+    auto metadata = header[kMetadata].is_null() ? Metadata() : header[kMetadata].get<Metadata>();
+    metadata.erase("format");
+    return metadata;
+  });
 }
 
 }  // namespace lockstep

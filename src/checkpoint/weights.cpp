@@ -23,10 +23,11 @@ std::map<std::string, at::Tensor> without_prefix(const NamedTensors& tensors) {
 
 }  // namespace
 
-void save(const Group& group, const Model& model, const std::filesystem::path& path) {
+void save(const Group& group, const Model& model, const std::filesystem::path& path,
+          const Metadata& metadata) {
   synchronize(group, model);
   fail_together(group, [&] {
-    if (group.rank() == 0) write_safetensors(path, model.state());
+    if (group.rank() == 0) write_safetensors(path, model.state(), metadata);
   });
 }
 
