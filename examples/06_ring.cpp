@@ -1,5 +1,5 @@
-// All-reduce by hand, for any length, with each rank talking only to its neighbours. In the first lap each slice
-// collects its sum, and in the second the sums go round.
+// All-reduce by hand, for any length, with each rank talking only to its neighbours. In the first lap each
+// slice collects its sum, and in the second the sums go round.
 
 #include <lockstep/lockstep.h>
 
@@ -8,7 +8,8 @@
 namespace {
 
 void ring_all_reduce(const lockstep::Group& world, const torch::Tensor& vector) {
-  const int size = world.size(), next = (world.rank() + 1) % size, previous = (world.rank() + size - 1) % size;
+  const int size = world.size(), next = (world.rank() + 1) % size,
+            previous = (world.rank() + size - 1) % size;
   const std::vector<torch::Tensor> slices = vector.tensor_split(size);
   for (int step = 0; step < 2 * (size - 1); ++step) {
     const torch::Tensor& outgoing = slices[(world.rank() + 2 * size - step) % size];

@@ -1,5 +1,5 @@
-// Data-parallel training by hand: equal weights at the start, and gradients averaged in every step. The ranks fit
-// y = 3x + 2, each on its own samples.
+// Data-parallel training by hand: equal weights at the start, and gradients averaged in every step. The ranks
+// fit y = 3x + 2, each on its own samples.
 
 #include <lockstep/lockstep.h>
 

@@ -1,5 +1,5 @@
-// DistributedDataParallel does the broadcast and the averaging. One rank has samples of y = 2x and the other of
-// y = 4x, so together they arrive at y = 3x.
+// DistributedDataParallel does the broadcast and the averaging. One rank has samples of y = 2x and the other
+// of y = 4x, so together they arrive at y = 3x.
 
 #include <lockstep/lockstep.h>
 

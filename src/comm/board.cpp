@@ -26,15 +26,16 @@ Board::Board(shm::Host& host, shm::Heap& heap, shm::Collectives& local, Network&
       network_(network),
       topology_(topology),
       my_host_(topology.host_of[host.rank()]),
-      // A leader sends its block to every host. That is worth one saved step while it sends about a chunk in
+      // A leader sends its block to every host. That is worth one saved step while it sends a few chunks in
       // all.
-      data_limit_(host.chunk_bytes() / topology.most_seats() / (topology.host_count() - 1)),
+      data_limit_(4 * host.chunk_bytes() / topology.most_seats() / (topology.host_count() - 1)),
       notice_bytes_(
           shm::round_up(sizeof(Notice) + topology.size() * (4 + kAlignment) + kAlignment + data_limit_, 64)),
       block_bytes_(topology.most_seats() * notice_bytes_),
       memory_(heap.allocate_lasting(notice_bytes_ + 2 * topology.host_count() * block_bytes_)),
       calls_(topology.size()),
-      pieces_(topology.size()) {
+      pieces_(topology.size()),
+      scratch_(data_limit_) {
   for (int seat = 0; seat < host.seats(); ++seat) seats_.push_back(heap.counterpart(memory_.get(), seat));
   if (host.seat() == 0) expect(turn_ ^ 1);
 }
@@ -52,16 +53,24 @@ void Board::expect(int turn) {
 }
 
 void Board::write_notice(const Call& call, Buffers outgoing) {
-  size_t total = 0;
-  for (const Buffer& buffer : outgoing) total += buffer.size();
+  // A rank's piece for itself need not travel.
+  const Buffer none;
+  const auto travelling = [&](size_t i) -> const Buffer& {
+    return outgoing.size() > 1 && std::cmp_equal(i, host_.rank()) ? none : outgoing[i];
+  };
+  size_t total = 0, longest = 0;
+  for (size_t i = 0; i < outgoing.size(); ++i) {
+    total += travelling(i).size();
+    longest = std::max(longest, outgoing[i].size());
+  }
   Notice& notice = *reinterpret_cast<Notice*>(memory_.get());
   notice.call = call;
-  notice.pieces = total <= data_limit_ ? outgoing.size() : 0;
+  notice.pieces = std::max(total, longest) <= data_limit_ ? outgoing.size() : 0;
   notice.bytes = shm::round_up(sizeof notice + notice.pieces * sizeof(uint32_t), kAlignment);
   for (size_t i = 0; i < notice.pieces; ++i) {
     notice.offsets()[i] = notice.bytes;
-    outgoing[i].read(notice.start() + notice.bytes);
-    notice.bytes += shm::round_up(outgoing[i].size(), kAlignment);
+    travelling(i).read(notice.start() + notice.bytes);
+    notice.bytes += shm::round_up(travelling(i).size(), kAlignment);
   }
 }
 
@@ -101,6 +110,8 @@ bool Board::post(const Call& call, Buffers outgoing) {
     }
   }
   host_.verify(calls_);
+  if (has_all_data && outgoing.size() > 1)
+    pieces_[host_.rank()] = outgoing[host_.rank()].packed(scratch_.data());
   return has_all_data;
 }
 

@@ -39,6 +39,9 @@ class Board {
   /// Each rank's bytes for this one, until the next post.
   std::span<const std::byte* const> pieces() const { return pieces_; }
 
+  /// Room for any piece.
+  std::byte* scratch() { return scratch_.data(); }
+
  private:
   struct Notice;
 
@@ -62,6 +65,7 @@ class Board {
   Network::Batch expected_[2];
   std::vector<Call> calls_;
   std::vector<const std::byte*> pieces_;
+  std::vector<std::byte> scratch_;
 };
 
 }  // namespace lockstep::comm

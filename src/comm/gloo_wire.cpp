@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include <csignal>
+#include <future>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -145,7 +146,15 @@ std::unique_ptr<Wire> connect_gloo(const c10::intrusive_ptr<c10d::Store>& store,
   try {
     const NoSigpipe guard;
     auto gloo_options = Gloo::Options::create(options.timeout);
-    gloo_options->devices = {open_device(options.address, choose_address(store, rank, size))};
+    const std::string routed = choose_address(store, rank, size);
+    // The device's thread spins while another thread holds a connection's lock. If it took that thread's core
+    // on waking, it would spin for a whole time slice. It inherits this policy, under which waking takes no
+    // core from anyone.
+    gloo_options->devices = {std::async(std::launch::async, [&] {
+                               const sched_param no_priority{};
+                               pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
+                               return open_device(options.address, routed);
+                             }).get()};
     gloo_options->threads = 1;
 
     return std::make_unique<GlooWire>(c10::make_intrusive<Gloo>(store, rank, size, gloo_options));

@@ -49,7 +49,13 @@ struct Hierarchy::Chunk {
   std::vector<std::byte>* inbox;
   Network::Batch transfers;
 
-  Buffer slice(int host) const { return {leaders + bounds[host], bounds[host + 1] - bounds[host]}; }
+  /// Each of two hosts may own the whole chunk. That sends as many bytes, and leaves nothing to gather.
+  bool is_mirrored = false;
+
+  Buffer slice(int host) const {
+    if (is_mirrored) return {leaders, bounds.back()};
+    return {leaders + bounds[host], bounds[host + 1] - bounds[host]};
+  }
 };
 
 Hierarchy::Hierarchy(shm::Host& host, shm::Heap& heap, shm::Collectives& local, Network& network,
@@ -86,8 +92,9 @@ void Hierarchy::cut_whole(const Plan& plan, Chunk& chunk, const Buffer& piece, i
   for (int host = 0; host < topology_.host_count(); ++host) {
     chunk.bounds.push_back(std::min(bytes, chunk.bounds.back() + (host == without_host ? 0 : slice)));
   }
-  const bool may_change = plan.wanted_by == kEveryone || plan.wanted_by == my_host_;
-  if (host_.seats() == 1 && piece.is_contiguous() && !plan.half && may_change)
+  const bool is_safe_in_place =
+      plan.wanted_by == kEveryone || plan.wanted_by == my_host_ || without_host == my_host_;
+  if (host_.seats() == 1 && piece.is_contiguous() && !plan.half && is_safe_in_place)
     chunk.own = chunk.leaders = piece.data();
 }
 
@@ -162,7 +169,8 @@ void Hierarchy::scatter_stage(const Plan& plan, Chunk& chunk) {
 void Hierarchy::gather_stage(const Plan& plan, Chunk& chunk) {
   network_.finish(chunk.transfers);
   const auto wants = [&](int host) {
-    return host != plan.source && (plan.wanted_by == kEveryone || plan.wanted_by == host);
+    return !chunk.is_mirrored && host != plan.source &&
+           (plan.wanted_by == kEveryone || plan.wanted_by == host);
   };
   for (int host = 0; host < topology_.host_count() && wants(my_host_); ++host) {
     if (host != my_host_)
@@ -216,21 +224,24 @@ void Hierarchy::broadcast(const Call& call, const Buffer& data, int root) {
 void Hierarchy::reduce(const Call& call, Reduction reduction, const Buffer& data, int root) {
   const bool wants = root == kEveryone || root == host_.rank();
   if (board_.post(call, {&data, 1})) {
-    if (wants) shm::reduce_into(data, reduction, board_.pieces(), scratch_.data());
+    if (wants) shm::reduce_into(data, reduction, board_.pieces(), board_.scratch());
     return;
   }
   const Plan plan = plan_for(reduction, root == kEveryone ? kEveryone : topology_.host_of[root]);
   const size_t step = chunk_bytes_ / plan.scale();
   run(plan, pieces_in(data.size(), step), [&](size_t k, Chunk& chunk) {
     const Buffer piece = data.slice(k * step, step);
-    cut_whole(plan, chunk, piece, -1);
+    const bool is_pair = topology_.host_count() == 2;
+    cut_whole(plan, chunk, piece, is_pair && root != kEveryone ? 1 - plan.wanted_by : -1);
+    chunk.is_mirrored = is_pair && root == kEveryone;
     chunk.inputs.push_back({piece, 0});
     if (wants) chunk.outputs.push_back({piece, 0});
   });
 }
 
 void Hierarchy::reduce_scatter(const Call& call, Reduction reduction, const Buffer& output, Buffers inputs) {
-  if (board_.post(call, inputs)) return shm::reduce_into(output, reduction, board_.pieces(), scratch_.data());
+  if (board_.post(call, inputs))
+    return shm::reduce_into(output, reduction, board_.pieces(), board_.scratch());
   const Plan plan = plan_for(reduction, kOwners);
   const size_t lane = chunk_bytes_ / plan.scale() / topology_.size() / kLine * kLine;
   run(plan, pieces_in(longest(inputs), lane), [&](size_t k, Chunk& chunk) {

@@ -11,13 +11,13 @@ using namespace std::chrono_literals;
 using State = shm::Status::State;
 
 /// The most that a frame carries after its header.
-constexpr size_t kBodyBytes = size_t{32} << 10;
+constexpr size_t kBodyBytes = size_t{256} << 10;
 /// Receives kept ready on a link. The wire sends only to a ready receive, so this many frames can be on their
 /// way.
 constexpr size_t kReady = 4;
 /// A link confirms its frames at least this often. Past kUnconfirmed, a send waits for its confirmation.
-constexpr uint64_t kConfirmEvery = 32;
-constexpr size_t kUnconfirmed = 128;
+constexpr uint64_t kConfirmEvery = 16;
+constexpr size_t kUnconfirmed = 64;
 
 enum class Kind : uint8_t { Message, Offer, Confirmation, Alarm, Question, Answer, Goodbye, Farewell };
 
@@ -60,7 +60,7 @@ Links::Links(shm::Host& host, shm::Mailbox& mailbox, std::unique_ptr<Wire> wire)
       mailbox_(mailbox),
       wire_(std::move(wire)),
       network_(host, *wire_, [this](int rank, bool is_closed) { return state(rank, is_closed); }),
-      small_bytes_(std::min(kBodyBytes, host.chunk_bytes() / 4)),
+      small_bytes_(std::min(kBodyBytes, 2 * host.chunk_bytes())),
       links_(host.wording().size()) {
   for (int rank = 0; rank < host.wording().size(); ++rank) {
     if (host.seat_of(rank) >= 0) continue;

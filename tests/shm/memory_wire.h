@@ -34,7 +34,8 @@ class MemoryWire final : public comm::Wire {
   }
 
   comm::TransferPtr send(int rank, int tag, const std::byte* data, size_t bytes) override {
-    return std::make_shared<Pending>(hub_, std::tuple(rank_, rank, tag), true, const_cast<std::byte*>(data), bytes);
+    return std::make_shared<Pending>(hub_, std::tuple(rank_, rank, tag), true, const_cast<std::byte*>(data),
+                                     bytes);
   }
   comm::TransferPtr receive(int rank, int tag, std::byte* data, size_t bytes) override {
     return std::make_shared<Pending>(hub_, std::tuple(rank, rank_, tag), false, data, bytes);

@@ -10,7 +10,8 @@
 
 namespace lockstep::testing {
 
-/// How a test's ranks reach each other. Mixed puts ranks 0, 2, 3, 5, 6... on one host and the rest on another.
+/// How a test's ranks reach each other. Mixed puts ranks 0, 2, 3, 5, 6... on one host and the rest on
+/// another.
 enum class Path { SharedMemory, Gloo, Mixed };
 
 inline std::string path_name(Path path) {
