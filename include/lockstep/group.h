@@ -58,6 +58,8 @@ class Group {
   /// This rank's place among the group's ranks on its host, and their number.
   int local_rank() const;
   int local_size() const;
+  /// This rank's host among the group's, which are numbered in the order of their first ranks.
+  int host() const;
   int host_count() const;
   void set_timeout(std::chrono::milliseconds timeout) const;
 

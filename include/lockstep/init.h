@@ -10,6 +10,6 @@ namespace lockstep {
 ///
 /// The first call also divides the usable cores among the ranks that share them, by setting LibTorch's
 /// thread count, unless OMP_NUM_THREADS is set. A program that sets the count itself does so afterwards.
-Group init(GroupOptions options = {});
+Group init(const GroupOptions& options = {});
 
 }  // namespace lockstep

@@ -167,13 +167,18 @@ std::string reach(const Endpoint& endpoint, std::chrono::milliseconds timeout) {
   }
 }
 
-std::optional<std::string> interface_towards(const std::string& address) {
+std::optional<std::string> address_towards(const std::string& host) {
   constexpr uint16_t kAnyPort = 9;
-  const Address target = resolve({address, kAnyPort}).at(0);
-  const Descriptor socket = target.open(SOCK_DGRAM);
-  if (connect(socket.get(), target.get(), target.size) != 0) return std::nullopt;
+  for (const Address& target : resolve({host, kAnyPort})) {
+    const Descriptor socket = target.open(SOCK_DGRAM);
+    if (connect(socket.get(), target.get(), target.size) == 0) return local_end(socket).host;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> interface_towards(const std::string& address) {
   const auto names = interfaces();
-  const auto found = names.find(local_end(socket).host);
+  const auto found = names.find(address_towards(address).value_or(""));
   return found == names.end() ? std::nullopt : std::optional(found->second);
 }
 

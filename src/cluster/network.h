@@ -51,6 +51,9 @@ Listener listen_on(const std::string& address, uint16_t port);
 /// has within `timeout`.
 std::string reach(const Endpoint& endpoint, std::chrono::milliseconds timeout);
 
+/// The address from which this host talks to `host`. Sends nothing.
+std::optional<std::string> address_towards(const std::string& host);
+
 /// The network interface from which this host talks to `address`, or that has it. Sends nothing.
 std::optional<std::string> interface_towards(const std::string& address);
 

@@ -2,8 +2,6 @@
 
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
-#include <netdb.h>
-#include <sys/socket.h>
 
 #include <csignal>
 #include <future>
@@ -11,11 +9,14 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "support/descriptor.h"
+#include "cluster/environment.h"
+#include "cluster/network.h"
 
 namespace lockstep::comm {
 namespace {
 
+using cluster::address_towards;
+using cluster::is_loopback;
 using Gloo = c10d::ProcessGroupGloo;
 
 /// When Gloo's own deadline passes it closes every connection, which would leave no way to ask who was late.
@@ -91,29 +92,6 @@ class GlooWire final : public Wire {
   c10::intrusive_ptr<c10d::Backend> gloo_;
 };
 
-/// The address from which this host's packets go to `host`. Connecting a datagram socket sends nothing.
-std::string address_towards(const std::string& host) {
-  addrinfo* found = nullptr;
-  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
-  if (getaddrinfo(host.c_str(), "1", &hints, &found) != 0) return "";
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
-  for (; found != nullptr; found = found->ai_next) {
-    const Descriptor probe(socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-    sockaddr_storage local{};
-    auto* address = reinterpret_cast<sockaddr*>(&local);
-    socklen_t length = sizeof local;
-    char text[NI_MAXHOST];
-    if (connect(probe.get(), found->ai_addr, found->ai_addrlen) == 0 &&
-        getsockname(probe.get(), address, &length) == 0 &&
-        getnameinfo(address, length, text, sizeof text, nullptr, 0, NI_NUMERICHOST) == 0) {
-      return text;
-    }
-  }
-  return "";
-}
-
-bool is_loopback(const std::string& address) { return address.starts_with("127.") || address == "::1"; }
-
 /// On the store's own host its name often resolves to loopback, which no other host can use. So the other
 /// ranks publish the address by which they reach the store, and such a rank takes the route towards one of
 /// them.
@@ -122,18 +100,18 @@ std::string choose_address(const c10::intrusive_ptr<c10d::Store>& store, int ran
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(inner.get()))
     inner = prefixed->getUnderlyingNonPrefixStore();
   const auto* tcp = dynamic_cast<c10d::TCPStore*>(inner.get());
-  std::string address = tcp != nullptr ? address_towards(tcp->getHost()) : "";
+  std::string address = tcp != nullptr ? address_towards(tcp->getHost()).value_or("") : "";
   store->set(fmt::format("address/{}", rank), "@" + address);
   for (int other = 0; other < size && is_loopback(address); ++other) {
     const std::string theirs = store->get_to_str(fmt::format("address/{}", other)).substr(1);
-    if (!theirs.empty() && !is_loopback(theirs)) address = address_towards(theirs);
+    if (!theirs.empty() && !is_loopback(theirs)) address = address_towards(theirs).value_or(address);
   }
   return address;
 }
 
 std::shared_ptr<gloo::transport::Device> open_device(const std::string& given, const std::string& routed) {
   if (!given.empty()) return Gloo::createDeviceForHostname(given);
-  if (const auto names = c10::utils::get_env("GLOO_SOCKET_IFNAME"); names && !names->empty()) {
+  if (const auto names = cluster::env::get(cluster::env::kGlooInterface)) {
     return Gloo::createDeviceForInterface(names->substr(0, names->find(',')));
   }
   return routed.empty() ? Gloo::createDefaultDevice() : Gloo::createDeviceForHostname(routed);

@@ -169,6 +169,7 @@ int Group::rank() const { return engine_->rank(); }
 int Group::size() const { return engine_->size(); }
 int Group::local_rank() const { return engine_->host().seat(); }
 int Group::local_size() const { return engine_->host().seats(); }
+int Group::host() const { return engine_->topology().host_of[rank()]; }
 int Group::host_count() const { return engine_->topology().host_count(); }
 void Group::set_timeout(std::chrono::milliseconds timeout) const { engine_->host().set_timeout(timeout); }
 void Group::abort(const std::string& reason) const { engine_->host().abort(reason); }

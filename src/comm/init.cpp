@@ -132,7 +132,7 @@ class CoreShare {
   std::optional<Topology> topology_;
 };
 
-Group join(const Job& job, GroupOptions options, const CoreShare& cores) {
+Group join(const Job& job, const GroupOptions& options, const CoreShare& cores) {
   if (job.master_address.empty())
     throw InputError(fmt::format("this job spans hosts, and {} does not say which has rank 0: set {} for all",
                                  job.launcher, env::kMasterAddr));
@@ -145,20 +145,16 @@ Group join(const Job& job, GroupOptions options, const CoreShare& cores) {
   const Meeting meeting(store, job, options.timeout);
   c10d::Store& room = *meeting.room();
   cores.claim(room);
-  if (!is_loopback(address)) room.set("reached", bytes(address));
+
   meeting.gather();
   cores.apply(&room);
-  // The store's own host may know itself only as loopback. Its peers have told how they reach it.
-  if (options.address.empty() && !env::get(env::kGlooInterface) && is_loopback(address) &&
-      room.check({"reached"}))
-    options.address = room.get_to_str("reached");
 
   return {within("world", meeting.room()), job.rank, job.size, options};
 }
 
 }  // namespace
 
-Group init(GroupOptions options) {
+Group init(const GroupOptions& options) {
   const Job job = current_job();
   use_caching_allocator();
   const CoreShare cores;
@@ -167,7 +163,7 @@ Group init(GroupOptions options) {
     return {};
   }
   try {
-    return join(job, std::move(options), cores);
+    return join(job, options, cores);
   } catch (const c10::DistError& error) {
     throw CommError(fmt::format("rank {} of {} heard nothing from rank 0 through the store at {}:{}: {}",
                                 job.rank, job.size, job.master_address, job.master_port,

@@ -40,7 +40,7 @@ void Network::receive(Batch& batch, int rank, int tag, const Buffer& buffer) {
 }
 
 void Network::finish(Batch& batch, const Purpose& purpose) {
-  const shm::Host::Vigil vigil = host_.vigil(purpose.message);
+  shm::Host::Vigil vigil = host_.vigil(purpose.message);
   while (!batch.empty()) {
     const int rank = batch.back().rank;
     const Transfer::Result result = wait_a_tick(*batch.back().transfer);

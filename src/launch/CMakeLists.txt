@@ -8,6 +8,3 @@ target_include_directories(lockstep_store PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(lockstep_store PRIVATE lockstep_core ${CMAKE_DL_LIBS})
 lockstep_use_torch(lockstep_store PRIVATE)
 target_link_libraries(lockstep PRIVATE lockstep_store)
-
-# What stands on Group is kept beside it.
-target_sources(lockstep PRIVATE ../comm/init.cpp ../comm/spawn.cpp ../comm/stop.cpp)

@@ -163,9 +163,12 @@ std::string Host::abort(const std::string& failure) {
 
 void Host::fail(const std::string& failure) { throw CommError(abort(failure)); }
 
-void Host::tick(const Vigil& vigil) {
+void Host::tick(Vigil& vigil) {
   if (has_failed()) fail("");
   const auto now = Clock::now();
+  // Time in which this rank was itself stopped, as the whole job is by Ctrl-Z, is not held against its peers.
+  if (const auto gap = now - std::exchange(vigil.last_tick, now); gap > std::chrono::seconds(1))
+    vigil.start += gap;
   show(vigil.call, now);
   try {
     if (now - vigil.start >= kTick) check_interrupt();
@@ -209,7 +212,7 @@ void Host::step_aside() {
 }
 
 void Host::sleep(Doorbell& bell, const std::function<bool()>& ready, const std::function<Lost()>& lost,
-                 const Vigil& vigil) {
+                 Vigil vigil) {
   bell.sign_on();
   const std::unique_ptr<Doorbell, void (*)(Doorbell*)> listening(&bell, [](Doorbell* b) { b->sign_off(); });
   for (auto next_look = vigil.start + kTick;;) {

@@ -47,6 +47,7 @@ class Host {
     Call call;
     std::optional<std::chrono::milliseconds> timeout;
     Clock::time_point start = Clock::now();
+    Clock::time_point last_tick = Clock::now();
   };
 
   /// Every member has taken its seat in `segment` already.
@@ -109,14 +110,14 @@ class Host {
     return {call != nullptr ? *call : collective_, timeout};
   }
   /// Shows this rank as waiting. Throws if the group has failed, on an interrupt, or past the deadline.
-  void tick(const Vigil& vigil);
+  void tick(Vigil& vigil);
 
  private:
   struct Shared;
   struct Record;
 
   void sleep(Doorbell& bell, const std::function<bool()>& ready, const std::function<Lost()>& lost,
-             const Vigil& vigil);
+             Vigil vigil);
   void step_aside();
   Record& record(int seat) const;
   void show(const Call& call, Clock::time_point seen_waiting);

@@ -259,7 +259,8 @@ bool Mailbox::test(const Request& request) {
 void Mailbox::wait(const Request& request, std::optional<std::chrono::milliseconds> timeout) {
   const auto is_done = [&] { return request.done.load(std::memory_order_acquire); };
   if (is_done()) return;
-  const auto start = timeout ? Clock::now() : Clock::time_point();
+  // The group's timeout starts again whenever anything moves, but the caller's own does not.
+  auto whole_wait = timeout ? std::optional(host_.vigil(&request.call, timeout)) : std::nullopt;
   bool is_counted = false;
   const auto has_news = [&] {
     const Lock lock(*this);
@@ -272,7 +273,7 @@ void Mailbox::wait(const Request& request, std::optional<std::chrono::millisecon
   // An exception here means that the group has failed, after which the count of waiters is of no use.
   do {
     host_.wait(bell_, has_news, [&] { return lost(request); }, &request.call, timeout);
-    if (timeout && !is_done()) host_.tick({request.call, timeout, start});
+    if (whole_wait && !is_done()) host_.tick(*whole_wait);
   } while (is_counted);
 }
 

@@ -144,6 +144,21 @@ TEST_P(Diagnosis, NamesAFrozenRankAtTheTimeout) {
                [](const Group& group) { group.all_reduce(torch::ones({1000})); });
 }
 
+TEST_P(Diagnosis, APausedRankDoesNotBlameItsPeers) {
+  const auto body = [](const Group& group) {
+    const Tensor pid = torch::full({1}, getpid());
+    group.broadcast(pid, 0);
+    if (group.rank() == 0) group.set_timeout(2s);
+    for (const auto& [signal, pause] : {std::pair(SIGSTOP, 200ms), {SIGCONT, 2500ms}, {0, 200ms}}) {
+      if (group.rank() == 0) break;
+      std::this_thread::sleep_for(pause);
+      EXPECT_EQ(kill(pid.item<int>(), signal), 0);
+    }
+    group.barrier();
+  };
+  run_ranks(2, body, {.path = GetParam()});
+}
+
 TEST_P(Diagnosis, ATimeoutListsEachRanksLastCall) {
   const auto body = [](const Group& group) {
     group.broadcast(torch::ones({3}), 1);

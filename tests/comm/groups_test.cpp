@@ -75,6 +75,7 @@ TEST_P(Groups, GradientsFlowThroughCollectivesAsInOneProcess) {
 TEST(Group, KnowsItsHosts) {
   const auto body = [](const Group& group) {
     EXPECT_EQ(group.host_count(), 2);
+    EXPECT_EQ(group.host(), (std::array{0, 1, 0, 0, 1}[group.rank()]));
     EXPECT_EQ(group.local_rank(), (std::array{0, 0, 1, 2, 1}[group.rank()]));
     EXPECT_EQ(group.local_size(), (std::array{3, 2, 3, 3, 2}[group.rank()]));
     EXPECT_TRUE(group.peer_views(group.shared_zeros({4})).empty());
