@@ -38,7 +38,7 @@ class Hierarchy final : public shm::Collectives {
   struct Plan;
 
   template <class Describe>
-  void run(const Plan& plan, size_t chunks, Describe describe);
+  void run(const Plan& plan, size_t count, Describe describe);
   void scatter_stage(const Plan& plan, Chunk& chunk);
   void gather_stage(const Plan& plan, Chunk& chunk);
   void copy_stage(const Plan& plan, Chunk& chunk);

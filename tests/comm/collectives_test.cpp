@@ -1,5 +1,6 @@
 // One seeded suite over operation, dtype, size and strides, on every path, against ATen in one process.
 
+#include <fmt/ranges.h>
 #include <linux/capability.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
