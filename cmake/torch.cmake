@@ -2,11 +2,7 @@
 #
 # find_package(Torch) on a CUDA wheel demands a CUDA toolkit, so its CPU libraries are imported directly.
 
-set(python_parts Interpreter)
-if(LOCKSTEP_PYTHON)
-  list(APPEND python_parts Development.Module)
-endif()
-find_package(Python 3.10 REQUIRED COMPONENTS ${python_parts})
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c

@@ -1,3 +1,9 @@
+# FindPython looks for the headers only beside the interpreter, but they may be unpacked in any prefix.
+cmake_path(SET interpreter_headers NORMALIZE ${Python_STDLIB}/../../include)
+find_path(Python_INCLUDE_DIR Python.h HINTS ${interpreter_headers}
+          PATH_SUFFIXES python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR})
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+
 # The package is put together in the build folder: the extension module, beside links to the Python sources.
 set(package ${PROJECT_BINARY_DIR}/python/lockstep)
 
