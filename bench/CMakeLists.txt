@@ -7,3 +7,8 @@ if(MPI_FOUND)
   lockstep_use_torch(mpi_collectives PRIVATE)
   target_compile_definitions(mpi_collectives PRIVATE OMPI_SKIP_MPICXX)
 endif()
+
+add_executable(loader_speed loader_speed.cpp)
+set_target_properties(loader_speed PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
+target_link_libraries(loader_speed PRIVATE lockstep)
+lockstep_use_torch(loader_speed PRIVATE)

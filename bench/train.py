@@ -21,7 +21,7 @@ from statistics import median
 import psutil
 
 HERE = Path(__file__).resolve().parent
-WORKLOADS = ["mnist-cnn", "mnist-bn", "mnist-mlp", "toy"]
+WORKLOADS = ["mnist-cnn", "mnist-bn", "mnist-mlp", "toy", "resnet18", "gpt"]
 
 # Without these, page faults can double PyTorch's step.
 TUNED_MALLOC = {
@@ -72,7 +72,7 @@ def pytorch(ranks: int, threads: int, batch_factor: int) -> Side:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"default: {' '.join(WORKLOADS)}")
-    parser.add_argument("--data", type=Path, required=True, help="holds mnist/")
+    parser.add_argument("--data", type=Path, required=True, help="holds mnist/ and cifar10/")
     parser.add_argument("--nproc", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3, help="of timed steps in each run")

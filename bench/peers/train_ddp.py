@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node 2 train_ddp.py mnist-cnn --data DIR
 
-The data is held as tensors and normalised a batch at a time. Models are channels-last, the optimizer is
+The data is held as tensors and transformed a batch at a time. Models are channels-last, the optimizer is
 fused, gradients are bucket views, the graph is static, and no step reads a value. bench/train.py also tunes
 malloc for it.
 """
@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from workloads import WORKLOADS, Samples, Workload
@@ -31,14 +32,20 @@ def batches(samples: Samples, work: Workload) -> Callable[[], Samples]:
     order = torch.randperm(len(y))[dist.get_rank() :: dist.get_world_size()]
     cursor = torch.arange(work.batch)
     if x.dtype == torch.uint8:
-        x = x.permute(0, 2, 3, 1).contiguous()
+        x = (F.pad(x, (4,) * 4) if work.augment else x).permute(0, 2, 3, 1).contiguous()
+    side = torch.arange(32)
     scale = 1 / (255 * torch.tensor(work.std))
     shift = -torch.tensor(work.mean) * 255 * scale
 
     def next_batch() -> Samples:
         picked = order[cursor]
         cursor.add_(work.batch).remainder_(len(order))
-        inputs = x.index_select(0, picked)
+        if work.augment:
+            top, left = torch.randint(9, (2, work.batch, 1))
+            rows, columns = top + side, left + torch.where(torch.rand(work.batch, 1) < 0.5, 31 - side, side)
+            inputs = x[picked[:, None, None], rows[:, :, None], columns[:, None, :]]
+        else:
+            inputs = x.index_select(0, picked)
         if inputs.dtype == torch.uint8:
             inputs = torch.addcmul(shift, inputs.float(), scale).permute(0, 3, 1, 2)
         return inputs, y.index_select(0, picked)
@@ -55,7 +62,8 @@ def build_step(work: Workload, args: argparse.Namespace) -> Step:
     optimizer = work.optimizer(model.parameters(), fused=True, **work.options)
 
     def mean_loss(inputs: Tensor, targets: Tensor) -> Tensor:
-        return work.loss(model(inputs), targets)
+        with torch.autocast("cpu", torch.bfloat16, args.bf16):
+            return work.loss(model(inputs), targets)
 
     forward = torch.compile(mean_loss) if args.mode == "compiled" else mean_loss
 
@@ -84,7 +92,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--mode", default="tuned", choices=["tuned", "compiled"])
-    parser.add_argument("--data", type=Path, required=True, help="holds mnist/")
+    parser.add_argument("--data", type=Path, required=True, help="holds mnist/ and cifar10/")
+    parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--batch-factor", type=int, default=1, help="lets one process take N ranks' batch")
     parser.add_argument("--seconds", type=float, default=3)
     args = parser.parse_args()
@@ -102,7 +111,7 @@ def main() -> None:
         result = {
             "workload": name,
             "mode": args.mode,
-            "bf16": False,
+            "bf16": args.bf16,
             "ranks": dist.get_world_size(),
             "step_ms": round(1e3 * seconds / count, 4),
             "samples_per_second": round(count * work.batch * dist.get_world_size() / seconds),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,19 @@ def read_mnist(root: Path) -> Samples:
 
     images = idx("train-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28)
     return images, idx("train-labels-idx1-ubyte.gz", 8).long()
+
+
+def read_cifar(root: Path) -> Samples:
+    from torchvision.datasets import ImageFolder
+
+    folder = ImageFolder(root / "cifar10" / "train", np.asarray)
+    pixels = np.stack([image for image, _ in folder])
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.tensor(folder.targets)
+
+
+def random_tokens(_: Path) -> Samples:
+    tokens = torch.randint(8192, (20_000, 129))
+    return tokens[:, :-1], tokens[:, 1:]
 
 
 def random_regression(_: Path) -> Samples:
@@ -51,6 +65,49 @@ def toy() -> nn.Module:
     return nn.Sequential(nn.Linear(10, 10), nn.ReLU(), nn.Linear(10, 5))
 
 
+def resnet(depth: int, classes: int = 10) -> nn.Module:
+    from torchvision.models import get_model
+
+    model: nn.Module = get_model(f"resnet{depth}", num_classes=classes)
+    return model
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        out: Tensor = x + self.mlp(x)
+        return out
+
+
+class Gpt(nn.Module):
+    def __init__(self, vocabulary: int = 8192, width: int = 384, layers: int = 6, heads: int = 6) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Parameter(0.02 * torch.randn(128, width))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+        nn.init.normal_(self.tokens.weight, std=0.02)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(self.norm(self.blocks(self.tokens(x) + self.positions)), self.tokens.weight)
+
+
+def next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
 @dataclass(frozen=True)
 class Workload:
     model: Callable[[], nn.Module]
@@ -61,13 +118,18 @@ class Workload:
     loss: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    augment: bool = False
 
 
-SGD = torch.optim.SGD
+SGD, AdamW = torch.optim.SGD, torch.optim.AdamW
 WORKLOADS = {
     "mnist-cnn": Workload(mnist_cnn, read_mnist, 16, SGD, {"lr": 0.01, "momentum": 0.5},
                           mean=(0.1307,), std=(0.3081,)),
     "mnist-bn": Workload(mnist_bn, read_mnist, 512, SGD, {"lr": 1e-4}),
     "mnist-mlp": Workload(mnist_mlp, read_mnist, 64, SGD, {"lr": 1e-3}),
     "toy": Workload(toy, random_regression, 100, SGD, {"lr": 1e-3}, F.mse_loss),
+    **{f"resnet{depth}": Workload(partial(resnet, depth), read_cifar, 64, AdamW, {"lr": 1e-3}, augment=True,
+                                  mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.243, 0.261))
+       for depth in (18, 34, 50)},
+    "gpt": Workload(Gpt, random_tokens, 4, AdamW, {"lr": 3e-4}, next_token_loss),
 }  # fmt: skip

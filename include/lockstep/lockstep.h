@@ -9,6 +9,7 @@
 #include "lockstep/checkpoint.h"
 #include "lockstep/data.h"
 #include "lockstep/ddp.h"
+#include "lockstep/download.h"
 #include "lockstep/error.h"
 #include "lockstep/group.h"
 #include "lockstep/init.h"

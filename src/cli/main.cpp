@@ -29,6 +29,8 @@ struct Command {
 
 constexpr Command kCommands[] = {
     {"train", "Train a built-in model on several ranks", run_with_libtorch},
+    {"eval", "Score saved weights on validation data", run_with_libtorch},
+    {"predict", "Classify image files", run_with_libtorch},
     {"bench", "Time training steps or collectives", run_with_libtorch},
     {"run", "Start a program's ranks, on one host or many, as torchrun does", cli::run},
     {"info", "Describe this host, and the job that it is in", cli::info},
@@ -36,7 +38,7 @@ constexpr Command kCommands[] = {
 
 void print_help(std::FILE* out) {
   fmt::print(out, "Distributed training for PyTorch models.\n\nUsage: lockstep COMMAND [ARGUMENTS...]\n\n");
-  for (const Command& command : kCommands) fmt::print(out, "  {:<8}{}\n", command.name, command.summary);
+  for (const Command& command : kCommands) fmt::print(out, "  {:<9}{}\n", command.name, command.summary);
   fmt::print(out,
              "\n`lockstep COMMAND --help` describes one, and `lockstep --version` prints the version.\n");
 }

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-/// Every environment variable that launching reads or sets.
+/// Every environment variable that Lockstep reads or sets.
 namespace lockstep::cluster::env {
 
 /// A variable's value. An empty one counts as unset.
@@ -64,6 +64,16 @@ inline constexpr RankVariables kOpenMpi = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WO
                                            "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"};
 inline constexpr RankVariables kHydra = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
 inline constexpr auto kMpiJob = "PMIX_NAMESPACE";
+
+// Where downloads come from and go to.
+inline constexpr auto kCache = "LOCKSTEP_CACHE";
+inline constexpr auto kXdgCache = "XDG_CACHE_HOME";
+inline constexpr auto kHome = "HOME";
+inline constexpr auto kDataMirror = "LOCKSTEP_DATA_MIRROR";
+inline constexpr auto kHubEndpoint = "HF_ENDPOINT";
+/// The last that is set counts.
+inline constexpr const char* kCertificateFiles[] = {"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"};
+inline constexpr auto kCertificateFolder = "SSL_CERT_DIR";
 
 inline constexpr auto kThreads = "OMP_NUM_THREADS";
 inline constexpr auto kGlooInterface = "GLOO_SOCKET_IFNAME";

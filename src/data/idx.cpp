@@ -5,9 +5,8 @@
 #include <arpa/inet.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <zlib.h>
 
-#include "lockstep/data.h"
+#include "data/formats.h"
 
 namespace lockstep::data {
 namespace {
@@ -15,59 +14,32 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint32_t kBytesMagic = 0x0800;
-// Deflate cannot shrink data further, so a header that claims more is refused before any allocation.
-constexpr double kBestCompression = 1032;
 
-class IdxFile {
- public:
-  explicit IdxFile(fs::path path) : path_(std::move(path)), file_(gzopen(path_.c_str(), "rbe"), gzclose) {
-    if (!file_) refuse(fmt::format("cannot be read: {}", std::strerror(errno)));
-    gzbuffer(file_.get(), 1 << 17);
-  }
-
-  at::Tensor read(uint32_t dimensions, std::string_view content) {
-    if (number() != kBytesMagic + dimensions) refuse(fmt::format("is not an IDX file of {}", content));
-    std::vector<int64_t> sizes;
-    double bytes = 1;
-    for (uint32_t i = 0; i < dimensions; ++i) bytes *= sizes.emplace_back(number());
-    if (bytes == 0) refuse(fmt::format("holds no {}", content));
-    if (bytes > fs::file_size(path_) * (gzdirect(file_.get()) != 0 ? 1 : kBestCompression)) {
-      refuse(fmt::format("is truncated: it is too short for the {} bytes that its header claims",
-                         fmt::join(sizes, " x ")));
-    }
-    at::Tensor values = at::empty(sizes, at::kByte);
-    fill(values.data_ptr(), values.nbytes());
-    if (char more = 0; take(&more, 1) != 0) refuse("is longer than its header says");
-    return values;
-  }
-
-  [[noreturn]] void refuse(std::string_view why) const {
-    throw InputError(fmt::format("{} {}", path_.string(), why));
-  }
-
- private:
-  size_t take(void* to, size_t bytes) {
-    const size_t got = gzfread(to, 1, bytes, file_.get());
-    int status = Z_OK;
-    gzerror(file_.get(), &status);
-    if (status == Z_ERRNO) refuse(fmt::format("cannot be read: {}", std::strerror(errno)));
-    if (status != Z_OK) refuse(status == Z_BUF_ERROR ? "is truncated" : "is corrupt: it does not decompress");
-    return got;
-  }
-
-  void fill(void* to, size_t bytes) {
-    if (take(to, bytes) != bytes) refuse("is truncated");
-  }
-
-  uint32_t number() {
+std::vector<int64_t> read_header(PackedFile& file, uint32_t dimensions, std::string_view content) {
+  const auto number = [&] {
     uint32_t big_endian = 0;
-    fill(&big_endian, sizeof big_endian);
+    file.fill(&big_endian, sizeof big_endian);
     return ntohl(big_endian);
+  };
+  if (number() != kBytesMagic + dimensions) file.refuse(fmt::format("is not an IDX file of {}", content));
+  std::vector<int64_t> sizes;
+  double bytes = 1;
+  for (uint32_t i = 0; i < dimensions; ++i) bytes *= sizes.emplace_back(number());
+  if (bytes == 0) file.refuse(fmt::format("holds no {}", content));
+  if (bytes > file.capacity()) {
+    file.refuse(fmt::format("is truncated: it is too short for the {} bytes that its header claims",
+                            fmt::join(sizes, " x ")));
   }
+  return sizes;
+}
 
-  fs::path path_;
-  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
-};
+at::Tensor read_values(const fs::path& path, uint32_t dimensions, std::string_view content) {
+  PackedFile file(path);
+  at::Tensor values = at::empty(read_header(file, dimensions, content), at::kByte);
+  file.fill(values.data_ptr(), values.nbytes());
+  if (char more = 0; file.take(&more, 1) != 0) file.refuse("is longer than its header says");
+  return values;
+}
 
 // Some archivers unpack train-images-idx3-ubyte.gz as train-images.idx3-ubyte, the name inside it.
 std::optional<fs::path> find_file(const fs::path& folder, std::string_view stem, int dimensions) {
@@ -86,70 +58,62 @@ fs::path require_file(const fs::path& folder, std::string_view stem, int dimensi
       fmt::format("{} has no {}-idx{}-ubyte, gzipped or not", folder.string(), stem, dimensions));
 }
 
-fs::path locate(const fs::path& folder) {
+// Any one of the four files marks the format, so that a missing one is named.
+bool has_idx(const fs::path& place) {
+  return find_file(place, "train-images", 3) || find_file(place, "t10k-images", 3) ||
+         find_file(place, "train-labels", 1) || find_file(place, "t10k-labels", 1);
+}
+
+StoredSplit read_split(const fs::path& folder, const std::string& name, std::optional<int64_t> classes) {
+  const fs::path images_path = require_file(folder, name + "-images", 3);
+  const fs::path labels_path = require_file(folder, name + "-labels", 1);
+  const at::Tensor labels = read_values(labels_path, 1, "labels");
+  const at::Tensor pixels = read_values(images_path, 3, "images").unsqueeze(3);
+  if (labels.size(0) != pixels.size(0)) {
+    throw InputError(fmt::format("{} has {} labels, but {} has {} images", labels_path.string(),
+                                 labels.size(0), images_path.string(), pixels.size(0)));
+  }
+  check_labels(labels, classes, labels_path);
+  return {pixels, labels};
+}
+
+}  // namespace
+
+std::optional<fs::path> find_idx(const fs::path& folder) {
   std::error_code error;
   const fs::directory_iterator entries(folder, error);
   if (error)
     throw InputError(fmt::format("cannot read the data folder {}: {}", folder.string(), error.message()));
-  const auto has_images = [](const fs::path& place) {
-    return find_file(place, "train-images", 3).has_value();
-  };
-  if (has_images(folder)) return folder;
-  if (has_images(folder / "raw")) return folder / "raw";
+  if (has_idx(folder)) return folder;
+  if (has_idx(folder / "raw")) return folder / "raw";
   std::vector<std::string> found;
   for (const auto& entry : entries) {
-    if (has_images(entry.path() / "raw")) found.push_back(entry.path());
+    if (entry.is_directory(error) && has_idx(entry.path() / "raw")) found.push_back(entry.path());
   }
   std::ranges::sort(found);
   if (found.size() > 1) {
     throw InputError(
         fmt::format("{} holds several data sets: name one of {}", folder.string(), fmt::join(found, ", ")));
   }
-  return found.empty() ? folder : fs::path(found[0]) / "raw";
+  if (found.empty()) return std::nullopt;
+  return fs::path(found[0]) / "raw";
 }
 
-struct Split {
-  at::Tensor pixels, labels;
-  int64_t classes;
-};
-
-Split read_split(const fs::path& folder, const std::string& name, std::optional<int64_t> classes) {
-  const fs::path images_path = require_file(folder, name + "-images", 3);
-  IdxFile labels_file(require_file(folder, name + "-labels", 1));
-  const at::Tensor labels = labels_file.read(1, "labels").to(at::kLong);
-  const at::Tensor pixels = IdxFile(images_path).read(3, "images").unsqueeze(1);
-  if (labels.size(0) != pixels.size(0)) {
-    labels_file.refuse(fmt::format("has {} labels, but {} has {} images", labels.size(0),
-                                   images_path.string(), pixels.size(0)));
-  }
-  const auto highest = labels.max().item<int64_t>();
-  if (classes && highest >= *classes) {
-    labels_file.refuse(fmt::format("gives sample {} the label {}, but labels must be 0 to {}",
-                                   labels.argmax().item<int64_t>(), highest, *classes - 1));
-  }
-  return {pixels, labels, classes.value_or(highest + 1)};
+std::vector<int64_t> idx_shape(const fs::path& place) {
+  PackedFile file(require_file(place, "train-images", 3));
+  std::vector<int64_t> shape = read_header(file, 3, "images");
+  shape[0] = 1;
+  return shape;
 }
 
-}  // namespace
-
-Splits open(const fs::path& folder, const OpenOptions& options) {
-  const fs::path place = locate(folder);
-  const Split train = read_split(place, "train", options.classes);
-  const Split valid = read_split(place, "t10k", options.classes);
-  const auto shape = train.pixels.sizes().slice(1);
-  if (shape != valid.pixels.sizes().slice(1)) {
-    throw InputError(fmt::format("{} has training images of {} x {} pixels, but t10k images of {} x {}",
-                                 place.string(), shape[1], shape[2], valid.pixels.size(2),
-                                 valid.pixels.size(3)));
+Stored read_idx(const fs::path& place, std::optional<int64_t> classes) {
+  Stored stored{read_split(place, "train", classes), read_split(place, "t10k", classes)};
+  const auto train = stored.train.pixels.sizes().slice(1, 2), valid = stored.valid.pixels.sizes().slice(1, 2);
+  if (train != valid) {
+    throw InputError(fmt::format("{} has training images of {} pixels, but t10k images of {}", place.string(),
+                                 fmt::join(train, " x "), fmt::join(valid, " x ")));
   }
-  uLong checksum = 0;
-  for (const at::Tensor& part : {train.pixels, train.labels, valid.pixels, valid.labels})
-    checksum = crc32_z(checksum, static_cast<const Bytef*>(part.const_data_ptr()), part.nbytes());
-  return {.train = Dataset::images(train.pixels, train.labels, options.normalization),
-          .valid = Dataset::images(valid.pixels, valid.labels, options.normalization),
-          .classes = std::max(train.classes, valid.classes),
-          .shape = shape.vec(),
-          .fingerprint = fmt::format("{:08x}", checksum)};
+  return stored;
 }
 
 }  // namespace lockstep::data

@@ -75,8 +75,13 @@ void bench_train(const BenchTrainFlags& flags) {
   for (const std::string& name : flags.workloads) workloads.push_back(workload_named(name));
   for (const Workload& workload : workloads) {
     const Stopwatch since_start;
-    const Task task = prepare(
-        {.model = workload.name, .data = flags.data.empty() ? flags.data : flags.data / workload.dataset});
+    TrainFlags recipe{.model = workload.name};
+    if (workload.takes_images()) {
+      if (flags.data.empty())
+        throw InputError(workload.name + " needs --data, with the folder that holds mnist/ and cifar10/");
+      recipe.data = flags.data / (workload.inputs == Inputs::Digits ? "mnist" : "cifar10");
+    }
+    const Task task = prepare(recipe);
     spawn(flags.nproc, [&](const Group& world) { measure(world, task, flags, since_start); });
   }
 }

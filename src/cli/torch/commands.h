@@ -9,9 +9,14 @@
 // Only main.cpp parses flags, since CLI11 is slow to compile.
 namespace lockstep::cli {
 
-struct TrainFlags {
+struct DataFlags {
+  std::filesystem::path data;
+  std::optional<int64_t> image_size, cache_mib;
+};
+
+struct TrainFlags : DataFlags {
   std::string model;
-  std::filesystem::path data, out;
+  std::filesystem::path out;
   int nproc = 1;
   int epochs = 10;
   std::optional<int64_t> batch_size;
@@ -22,12 +27,31 @@ struct TrainFlags {
   bool resume = false;
   std::string precision = "fp32";
   std::string pretrained;
-  std::optional<int64_t> image_size, cache_mib;
   bool augment = true;
   bool json = false;
 };
 
 void train(const TrainFlags& flags);
+
+struct EvalFlags : DataFlags {
+  std::string model, weights;
+  int nproc = 1;
+  std::optional<int64_t> batch_size;
+  bool json = false;
+};
+
+void eval(const EvalFlags& flags);
+
+struct PredictFlags {
+  /// Image files, after a model's name or not.
+  std::vector<std::string> arguments;
+  std::string weights;
+  std::optional<int64_t> image_size;
+  int64_t top = 3;
+  bool json = false;
+};
+
+void predict(const PredictFlags& flags);
 
 struct BenchTrainFlags {
   std::vector<std::string> workloads;

@@ -51,10 +51,33 @@ void add_precision(CLI::App& app, std::string& precision) {
       ->capture_default_str();
 }
 
+void add_image_size(CLI::App& app, std::optional<int64_t>& side, const std::string& otherwise) {
+  app.add_option("--image-size", side, fmt::format("The side of a ResNet's input (default: {})", otherwise))
+      ->transform(between(8, 4096));
+}
+
+void add_data(CLI::App& app, DataFlags& flags) {
+  app.add_option("--data", flags.data,
+                 "A data set's folder; mnist, fashion-mnist or cifar10; or a text file for gpt");
+  app.add_option("--cache-mib", flags.cache_mib,
+                 "Room for decoded images on each host (default: a quarter of its memory)")
+      ->transform(between(0, INT32_MAX));
+}
+
+void add_weights(CLI::App& app, std::string& weights) {
+  app.add_option("--weights", weights,
+                 "A safetensors file, a run's folder, or a name on the Hugging Face Hub")
+      ->required();
+}
+
 void add_train(CLI::App& app, TrainFlags& flags) {
   CLI::App& command = *app.add_subcommand("train", "Train a built-in model on several ranks");
   command.add_option("model", flags.model, "One of " + workload_names())->required();
-  command.add_option("--data", flags.data, "The data set's folder");
+  add_data(command, flags);
+  add_image_size(command, flags.image_size, "224, or that of images up to 64");
+  command.add_flag("!--no-augment", flags.augment, "Train a ResNet without random crops and flips");
+  command.add_option("--pretrained", flags.pretrained,
+                     "A safetensors file, or a hub name such as timm/resnet18.a1_in1k");
   add_nproc(command, flags.nproc);
   command.add_option("--epochs", flags.epochs, "Passes over the data")
       ->transform(between(1, 1'000'000))
@@ -76,10 +99,40 @@ void add_train(CLI::App& app, TrainFlags& flags) {
   command.callback([&] { train(flags); });
 }
 
+void add_eval(CLI::App& app, EvalFlags& flags) {
+  CLI::App& command = *app.add_subcommand("eval", "Score saved weights on validation data");
+  command.add_option("model", flags.model, "One of " + workload_names() + " (default: the file's)");
+  add_weights(command, flags.weights);
+  add_data(command, flags);
+  add_image_size(command, flags.image_size, "as in training");
+  add_nproc(command, flags.nproc);
+  add_device(command);
+  command.add_option("--batch-size", flags.batch_size, "Samples at a time on each rank")
+      ->transform(between(1, INT32_MAX));
+  command.add_flag("--json", flags.json, "Print the result as JSON");
+  command.callback([&] { eval(flags); });
+}
+
+void add_predict(CLI::App& app, PredictFlags& flags) {
+  CLI::App& command = *app.add_subcommand("predict", "Classify image files");
+  command
+      .add_option("images", flags.arguments,
+                  "JPEG or PNG files, after the model's name if the weights do not give it")
+      ->required();
+  add_weights(command, flags.weights);
+  add_image_size(command, flags.image_size, "as in training, or 224");
+  add_device(command);
+  command.add_option("--top", flags.top, "Classes to show")
+      ->transform(between(1, INT32_MAX))
+      ->capture_default_str();
+  command.add_flag("--json", flags.json, "Print each result as a line of JSON");
+  command.callback([&] { predict(flags); });
+}
+
 void add_bench_train(CLI::App& bench, BenchTrainFlags& flags) {
   CLI::App& command = *bench.add_subcommand("train", "Time steady training steps");
   command.add_option("workloads", flags.workloads, "Any of " + workload_names())->required();
-  command.add_option("--data", flags.data, "The folder that holds mnist/");
+  command.add_option("--data", flags.data, "The folder that holds mnist/ and cifar10/");
   add_nproc(command, flags.nproc);
   add_device(command);
   add_precision(command, flags.precision);
@@ -112,6 +165,10 @@ void run(int argc, char** argv) {
   app.require_subcommand(1);
   TrainFlags train_flags;
   add_train(app, train_flags);
+  EvalFlags eval_flags;
+  add_eval(app, eval_flags);
+  PredictFlags predict_flags;
+  add_predict(app, predict_flags);
   CLI::App& bench = *app.add_subcommand("bench", "Time training steps or collectives")->require_subcommand(1);
   BenchTrainFlags bench_train_flags;
   add_bench_train(bench, bench_train_flags);

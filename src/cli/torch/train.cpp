@@ -76,8 +76,8 @@ struct Run {
     double best = -std::numeric_limits<double>::infinity();
     for (int number = 1; number <= flags.epochs; ++number) {
       const Epoch epoch = train_epoch(world, trainer, number);
-      save(world, trainer.model, out / kLastWeights);
-      if (epoch.score() > best) save(world, trainer.model, out / kBestWeights);
+      save(world, trainer.model, out / kLastWeights, task.metadata);
+      if (epoch.score() > best) save(world, trainer.model, out / kBestWeights, task.metadata);
       best = std::max(best, epoch.score());
       if (world.rank() != 0) continue;
       folder->append_metrics(epoch.json());

@@ -3,96 +3,217 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <torch/torch.h>
+
+#include "lockstep/lockstep.h"
+#include "models.h"
 
 namespace lockstep::cli {
 namespace {
 
-using namespace torch::nn;
 namespace fs = std::filesystem;
 
-// The layout of the loader's images, and the faster one for convolutions.
-Model channels_last(const Sequential& model) {
-  for (at::Tensor& parameter : model->parameters()) {
-    if (parameter.dim() == 4) parameter.set_data(parameter.detach().to(at::MemoryFormat::ChannelsLast));
-  }
-  return model;
+constexpr int64_t kDigitSide = 28, kPhotoSide = 224;
+// Images up to this side are treated as CIFAR's are, and larger ones as ImageNet's.
+constexpr int64_t kMostSmallSide = 64;
+
+at::Tensor next_token_loss(const at::Tensor& logits, const at::Tensor& targets) {
+  return cross_entropy(logits.flatten(0, 1), targets.flatten());
 }
 
-Model mnist_cnn() {
-  return channels_last(Sequential(Conv2d(1, 32, 3), ReLU(), Conv2d(32, 32, 3), ReLU(), MaxPool2d(2),
-                                  Dropout(0.25), Flatten(), Linear(4608, 128), ReLU(), Dropout(0.5),
-                                  Linear(128, 10)));
-}
-
-Model mnist_bn() {
-  return channels_last(Sequential(Conv2d(1, 16, 3), BatchNorm2d(16), ReLU(), Conv2d(16, 32, 3),
-                                  BatchNorm2d(32), ReLU(), Flatten(), Linear(18432, 10)));
-}
-
-Model mnist_mlp() { return Sequential(Flatten(), Linear(784, 128), ReLU(), Linear(128, 10)); }
-
-Model toy() { return Sequential(Linear(10, 10), ReLU(), Linear(10, 5)); }
-
-auto mnist(const data::Normalization& normalization = {}) {
-  return [=](const fs::path& folder) {
-    if (folder.empty()) throw InputError("this model needs --data, with a data set in MNIST's format");
-    data::Splits splits = data::open(folder, {.normalization = normalization, .classes = 10});
-    if (splits.shape != std::vector<int64_t>{1, 28, 28}) {
-      throw InputError(fmt::format("{} has images of {} x {} pixels, but this model takes 28 x 28",
-                                   folder.string(), splits.shape[1], splits.shape[2]));
-    }
-    return splits;
+const std::vector<Workload>& workloads() {
+  static const std::vector<Workload> all = {
+      {"mnist-cnn", mnist_cnn, {"10", 128}, Inputs::Digits, 16, 0.01, 0.5, {{0.1307}, {0.3081}}},
+      {"mnist-bn", mnist_bn, {"7", 18432}, Inputs::Digits, 512, 1e-4, 0},
+      {"mnist-mlp", mnist_mlp, {"3", 128}, Inputs::Digits, 64, 1e-3, 0},
+      {"toy", toy, {"2", 10}, Inputs::Numbers, 100, 1e-3, 0, {}, lockstep::mse_loss},
+      {"resnet18", resnet18, {"fc", 512}, Inputs::Images, 64, 1e-3},
+      {"resnet34", resnet34, {"fc", 512}, Inputs::Images, 64, 1e-3},
+      {"resnet50", resnet50, {"fc", 2048}, Inputs::Images, 64, 1e-3},
+      {"gpt", gpt, {"tokens", 384}, Inputs::Tokens, 4, 3e-4, {}, {}, next_token_loss, 16},
   };
+  return all;
 }
 
-data::Splits random_regression(const fs::path& /*folder*/) {
+void tell(std::string_view note) {
+  if (current_job().rank == 0) fmt::print(stderr, "{}\n", note);
+}
+
+data::Splits random_regression() {
   const at::Generator generator = at::detail::createCPUGenerator(1);
   const auto draw = [&](int64_t count) {
     const at::Tensor inputs = at::randn({count, 1000, 10}, generator);
     return data::Dataset(inputs, at::randn({count, 1000, 5}, generator));
   };
-  return {.train = draw(10'000), .valid = draw(500)};
+  return {.train = draw(10'000), .valid = draw(500), .classes = 5};
 }
 
-const std::vector<Workload>& workloads() {
-  static const std::vector<Workload> all = {
-      {"mnist-cnn", mnist_cnn, mnist({{0.1307}, {0.3081}}), "mnist", 16, 0.01, 0.5},
-      {"mnist-bn", mnist_bn, mnist(), "mnist", 512, 1e-4},
-      {"mnist-mlp", mnist_mlp, mnist(), "mnist", 64, 1e-3},
-      {"toy", toy, random_regression, "", 100, 1e-3, 0, lockstep::mse_loss},
+data::Splits random_tokens() {
+  constexpr int64_t kVocabulary = 8192;
+  const at::Generator generator = at::detail::createCPUGenerator(1);
+  const auto draw = [&](int64_t count) {
+    const at::Tensor tokens = at::randint(kVocabulary, {count, kGptContext + 1}, generator, at::kLong);
+    return data::Dataset(tokens.slice(1, 0, -1), tokens.slice(1, 1));
   };
-  return all;
+  return {.train = draw(20'000),
+          .valid = draw(100),
+          .classes = kVocabulary,
+          .notes = {"Without --data, the tokens are random"}};
+}
+
+data::Transform augmented(data::Transform transform, bool flip) {
+  const bool is_small = transform.size <= kMostSmallSide;
+  transform.crop = is_small ? data::Crop::Random : data::Crop::RandomResized;
+  transform.padding = is_small ? (transform.size + 7) / 8 : 0;
+  transform.flip = flip;
+  return transform;
+}
+
+// Fills in the card's input, unless it has one.
+data::Splits open_images(Workload& workload, ModelCard& card, const DataFlags& flags,
+                         data::OpenOptions options, bool augment) {
+  if (flags.data.empty())
+    throw InputError("this model needs --data: a data set's folder, or mnist, fashion-mnist or cifar10");
+  const fs::path folder = fetch_data(flags.data);
+  const auto shape = data::image_shape(folder);
+  const bool is_idx = shape[0] == 1, takes_digits = workload.inputs == Inputs::Digits;
+  if (takes_digits && is_idx) {
+    if (shape[1] != kDigitSide || shape[2] != kDigitSide)
+      throw InputError(fmt::format("{} has images of {} x {} pixels, but this model takes 28 x 28",
+                                   folder.string(), shape[1], shape[2]));
+    options.classes = options.classes.value_or(10);
+  }
+  if (!card.input || flags.image_size) {
+    const bool is_small = std::max(shape[1], shape[2]) <= kMostSmallSide;
+    const ImageInput input = workload.image_input(
+        flags.image_size || takes_digits || !is_small ? flags.image_size : std::min(shape[1], shape[2]));
+    card.input = {input.transform, card.input.value_or(input).normalization};
+  }
+  const int64_t side = card.input->transform.size;
+  if (side > kMostSmallSide)
+    workload.eval_batch_size = std::max<int64_t>(1, 16 * kPhotoSide * kPhotoSide / (side * side));
+  options.normalization = card.input->normalization;
+  options.train = options.valid = card.input->transform;
+  // A mirrored digit or letter is another one.
+  if (augment && !takes_digits) options.train = augmented(options.train, /*flip=*/!is_idx);
+  if (flags.cache_mib) options.cache_bytes = *flags.cache_mib << 20;
+  if (current_job().size > 1) options.group = init();
+  data::Splits splits = data::open(folder, options);
+  if (takes_digits && !is_idx)
+    splits.notes.push_back(workload.name + " sees the images in grey, at 28 x 28 pixels");
+  return splits;
+}
+
+Task open_task(Workload workload, ModelCard card, const DataFlags& flags, const data::OpenOptions& options,
+               bool augment) {
+  if (flags.image_size && workload.inputs != Inputs::Images)
+    throw InputError("--image-size is for the ResNets");
+  const data::Splits splits = workload.takes_images() ? open_images(workload, card, flags, options, augment)
+                              : workload.inputs == Inputs::Numbers ? random_regression()
+                              : flags.data.empty()                 ? random_tokens()
+                                                                   : data::open_text(flags.data, kGptContext);
+  for (const std::string& note : splits.notes) tell(note);
+  card.model = workload.name;
+  card.data = {splits.class_names, splits.fingerprint};
+  return {workload, splits, card.metadata()};
+}
+
+NamedTensors read_pretrained(const fs::path& weights, const Workload& workload, int64_t classes) {
+  const StoredModel stored = load_stored(weights, workload);
+  NamedTensors tensors = stored.model.state();
+  if (stored.classes == classes) return tensors;
+  std::erase_if(tensors, [&](const auto& item) { return item.first.starts_with(workload.head.name + '.'); });
+  tell(fmt::format("Replacing the pretrained head of {} classes with a new one of {}", stored.classes,
+                   classes));
+  return tensors;
 }
 
 }  // namespace
 
+ImageInput Workload::image_input(std::optional<int64_t> side) const {
+  if (inputs == Inputs::Digits)
+    return {{.resize = kDigitSide, .size = kDigitSide, .channels = 1}, normalization};
+  const int64_t size = side.value_or(kPhotoSide);
+  if (size <= kMostSmallSide)
+    return {{.resize = size, .size = size, .channels = 3}, {{0.4914, 0.4822, 0.4465}, {0.247, 0.243, 0.261}}};
+  return {{.resize = size * 8 / 7, .size = size, .channels = 3},
+          {{0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}}};
+}
+
+bool is_workload(const std::string& name) {
+  return std::ranges::count(workloads(), name, &Workload::name) > 0;
+}
+
 const Workload& workload_named(const std::string& name) {
-  const auto found = std::ranges::find(workloads(), name, &Workload::name);
-  if (found != workloads().end()) return *found;
+  if (is_workload(name)) return *std::ranges::find(workloads(), name, &Workload::name);
   throw InputError(fmt::format("there is no model {:?}: choose one of {}", name, workload_names()));
-}
-
-Model Task::build() const { return workload.build(); }
-
-std::unique_ptr<optim::Optimizer> Task::optimizer(const Model& model) const {
-  std::vector<at::Tensor> tensors;
-  for (const auto& [name, tensor] : model.parameters()) tensors.push_back(tensor);
-  return std::make_unique<optim::SGD>(tensors,
-                                      optim::SGDOptions{.lr = workload.lr, .momentum = workload.momentum});
-}
-
-Task prepare(const TrainFlags& flags) {
-  Workload workload = workload_named(flags.model);
-  workload.batch_size = flags.batch_size.value_or(workload.batch_size);
-  workload.lr = flags.lr.value_or(workload.lr);
-  return {workload, workload.open(flags.data), {{"model", workload.name}}};
 }
 
 std::string workload_names() {
   std::vector<std::string> names;
   for (const Workload& workload : workloads()) names.push_back(workload.name);
   return fmt::to_string(fmt::join(names, ", "));
+}
+
+StoredModel load_stored(const fs::path& weights, const Workload& workload) {
+  const NamedTensors tensors = read_safetensors(weights);
+  const auto find = [&](const std::string& name) {
+    return std::ranges::find_if(
+        tensors, [&](const auto& item) { return item.first == name || item.first == "module." + name; });
+  };
+  const auto head = find(workload.head.name + ".weight");
+  if (head == tensors.end() || head->second.dim() != 2 || head->second.size(0) == 0 ||
+      head->second.size(1) != workload.head.inputs)
+    throw InputError(fmt::format("{} does not fit {}: it has no {}.weight with {} columns", weights.string(),
+                                 workload.name, workload.head.name, workload.head.inputs));
+  const int64_t classes = head->second.size(0);
+  const Model model = workload.build(classes);
+  // torchvision's oldest weights lack this counter, which nothing here reads.
+  Model wanted = model;
+  wanted.buffers = [&] {
+    NamedTensors buffers = model.buffers();
+    std::erase_if(buffers, [&](const auto& item) {
+      return item.first.ends_with(".num_batches_tracked") && find(item.first) == tensors.end();
+    });
+    return buffers;
+  };
+  load(wanted, weights);
+  return {model, classes};
+}
+
+Model Task::build() const {
+  Model model = workload.build(splits.classes);
+  const at::NoGradGuard no_grad;
+  for (const auto& [name, tensor] : model.state()) {
+    const auto found = std::ranges::find(pretrained, name, &NamedTensors::value_type::first);
+    if (found != pretrained.end()) tensor.copy_(found->second);
+  }
+  return model;
+}
+
+std::unique_ptr<optim::Optimizer> Task::optimizer(const Model& model) const {
+  std::vector<at::Tensor> tensors;
+  for (const auto& [name, tensor] : model.parameters()) tensors.push_back(tensor);
+  if (!workload.momentum)
+    return std::make_unique<optim::AdamW>(tensors, optim::AdamWOptions{.lr = workload.lr});
+  return std::make_unique<optim::SGD>(tensors,
+                                      optim::SGDOptions{.lr = workload.lr, .momentum = *workload.momentum});
+}
+
+Task prepare(const TrainFlags& flags) {
+  Workload workload = workload_named(flags.model);
+  workload.batch_size = flags.batch_size.value_or(workload.batch_size);
+  workload.lr = flags.lr.value_or(workload.lr);
+  const fs::path weights = flags.pretrained.empty() ? fs::path() : fetch_weights(flags.pretrained);
+  if (!weights.empty()) read_metadata(weights);  // a wrong name is reported before the data is decoded
+  Task task = open_task(workload, {}, flags, {}, flags.augment);
+  if (workload.inputs == Inputs::Images) task.metadata["augmented"] = flags.augment ? "yes" : "no";
+  if (!weights.empty()) task.pretrained = read_pretrained(weights, workload, task.splits.classes);
+  return task;
+}
+
+Task prepare_evaluation(const Workload& workload, const ModelCard& card, int64_t classes,
+                        const EvalFlags& flags) {
+  return open_task(workload, card, flags, {.classes = classes, .trained_on = card.data}, /*augment=*/false);
 }
 
 }  // namespace lockstep::cli

@@ -1,49 +1,74 @@
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <memory>
 #include <string>
 
 #include "commands.h"
-#include "lockstep/data.h"
-#include "lockstep/model.h"
 #include "lockstep/optim.h"
+#include "model_card.h"
 
 namespace lockstep::cli {
+
+/// What a model takes: 28 x 28 grey images, colour images of any size, tokens, or made-up numbers.
+enum class Inputs { Digits, Images, Tokens, Numbers };
 
 /// A built-in model with its recipe. bench/peers/workloads.py has the same in PyTorch.
 struct Workload {
   std::string name;
-  /// Draws the weights from the default generator.
-  Model (*build)();
-  std::function<data::Splits(const std::filesystem::path& folder)> open;
-  /// Its folder within a benchmark's data.
-  std::string dataset;
+  Model (*build)(int64_t classes);
+  /// The layer whose size is the number of classes.
+  struct {
+    std::string name;
+    int64_t inputs;
+  } head;
+  Inputs inputs;
   /// For each rank.
   int64_t batch_size;
-  double lr, momentum = 0;
+  double lr;
+  /// SGD's. Without it, the optimizer is AdamW.
+  std::optional<double> momentum;
+  /// Of digits. That of other images goes with their size.
+  data::Normalization normalization;
   Loss loss = cross_entropy;
   int64_t eval_batch_size = 256;
+
+  bool takes_images() const { return inputs == Inputs::Digits || inputs == Inputs::Images; }
+  /// For images of this side, if the model takes any size.
+  ImageInput image_input(std::optional<int64_t> side) const;
 };
+
+/// Throws an InputError for an unknown name.
+const Workload& workload_named(const std::string& name);
+bool is_workload(const std::string& name);
+std::string workload_names();
 
 /// A workload with its data.
 struct Task {
   Workload workload;
   data::Splits splits;
   /// For the header of a weights file: all that `eval` and `predict` need to know beside the tensors.
-  std::map<std::string, std::string> metadata;
+  Metadata metadata;
+  NamedTensors pretrained;
 
-  /// Draws the weights from the default generator, and loads those that are pretrained.
+  /// Draws the weights from the default generator, and then copies those that are pretrained.
   Model build() const;
   std::unique_ptr<optim::Optimizer> optimizer(const Model& model) const;
 };
 
-/// Call this before the ranks are forked, so that they share its data. Under a launcher it is collective.
-Task prepare(const TrainFlags& flags);
+// Call these before the ranks are forked, so that they share the data. Under a launcher they are collective.
 
-/// Throws an InputError for an unknown name.
-const Workload& workload_named(const std::string& name);
-std::string workload_names();
+Task prepare(const TrainFlags& flags);
+/// With the validation split alone, for a model of this many classes.
+Task prepare_evaluation(const Workload& workload, const ModelCard& card, int64_t classes,
+                        const EvalFlags& flags);
+
+struct StoredModel {
+  Model model;
+  int64_t classes = 0;
+};
+
+/// The model in a file, with a head of the size that it has there.
+StoredModel load_stored(const std::filesystem::path& weights, const Workload& workload);
 
 }  // namespace lockstep::cli

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "data/pixels.h"
+#include "lockstep/transform.h"
+
+namespace lockstep::data {
+
+/// Turns one image into one input of a model. It works out first which of the pixels are needed, so that a
+/// decoder can skip the rest.
+class Renderer {
+ public:
+  /// Returns the image's pixels from the corner of `area`.
+  using Fetch = std::function<Pixels(Rect area)>;
+
+  /// For images of this many channels. Throws an InputError for options that make no sense.
+  Renderer(const Transform& transform, const Normalization& normalization, int channels);
+
+  int channels() const { return channels_; }
+  Size output_size(Size image) const;
+  /// Writes output_size() interleaved pixels. Whatever is random follows from `key`.
+  void render(Size image, uint64_t key, const Fetch& fetch, float* out) const;
+
+ private:
+  Transform transform_;
+  int source_channels_, channels_;
+  std::vector<float> scale_, shift_;
+};
+
+/// The shorter side down to which an image may be reduced before this transform, or 0 if it may not.
+int least_side(const Transform& transform);
+
+}  // namespace lockstep::data
