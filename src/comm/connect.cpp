@@ -165,7 +165,7 @@ Group Group::split(int color, int key) const {
   Wish mine{color, key, rank()};
   std::vector<Wish> wishes(size());
   std::vector<kernels::Buffer> places;
- places.reserve(size());
+  places.reserve(size());
   for (Wish& wish : wishes) places.emplace_back(&wish, sizeof wish);
   Engine::Round round(*engine_, shm::Operation::Split);
   round->all_gather(round.call, places, {&mine, sizeof mine});

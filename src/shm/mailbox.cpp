@@ -205,7 +205,8 @@ void Mailbox::hand_over() {
   const bool is_needed = unfinished_ > 0 && waiters_ == 0;
   if (is_needed != std::exchange(is_signed_on_, is_needed)) is_needed ? bell_.sign_on() : bell_.sign_off();
   if (!is_needed) return;
-  if (!background_.joinable()) background_ = std::jthread([this](const std::stop_token& stop) { run_background(stop); });
+  if (!background_.joinable())
+    background_ = std::jthread([this](const std::stop_token& stop) { run_background(stop); });
   // Whatever came before the signing on rang no bell.
   if (progress() && unfinished_ > 0) bell_.wake();
 }
