@@ -78,6 +78,16 @@ class DistributedSampler {
   std::vector<int64_t> order_;
 };
 
+/// Which batch a loop over a Loader has in hand.
+struct BatchMark {
+  /// The size of the data set, which tells loaders apart.
+  int64_t samples = 0;
+  int64_t step = 0;
+};
+
+/// The batch that this thread last took from a Loader of several ranks, while that loop lasts.
+std::optional<BatchMark> latest_batch();
+
 /// This rank's batches. Each loop over it is a new epoch with a new order, except that a look at the first
 /// batch alone uses up nothing. A cheap handle, whose copies are the same loader.
 class Loader {
@@ -105,6 +115,7 @@ class Loader {
     std::shared_ptr<Ahead> ahead_;
     int64_t step_ = 0;
     mutable std::optional<data::Batch> batch_;
+    mutable std::shared_ptr<BatchMark> mark_;
   };
 
   /// Collective.
@@ -114,6 +125,8 @@ class Loader {
   std::default_sentinel_t end() const { return {}; }
   /// Steps in a whole epoch.
   int64_t size() const;
+  /// The size of the data set.
+  int64_t samples() const;
 
   /// The epoch of the next loop, from 0. Setting it is needed only to resume or to repeat.
   int64_t epoch() const;

@@ -5,12 +5,15 @@
 #include <torch/torch.h>
 
 #include "lockstep/agreement.h"
+#include "lockstep/autocast.h"
 #include "lockstep/autograd.h"
 #include "lockstep/checkpoint.h"
+#include "lockstep/checkpointer.h"
 #include "lockstep/data.h"
 #include "lockstep/ddp.h"
 #include "lockstep/download.h"
 #include "lockstep/error.h"
+#include "lockstep/file_lock.h"
 #include "lockstep/group.h"
 #include "lockstep/init.h"
 #include "lockstep/job.h"

@@ -23,6 +23,8 @@ class Meter {
   void add(const at::Tensor& loss, const at::Tensor& outputs, const at::Tensor& targets);
   /// Over the batches of all ranks, and the same on each. Collective.
   Metrics total(const Group& group = {}) const;
+  /// A view of this rank's sums, which may be added to those of another Meter.
+  at::Tensor sums();
 
  private:
   enum Sum { kSamples, kLoss, kLabels, kCorrect };

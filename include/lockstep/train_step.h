@@ -17,6 +17,8 @@ struct TrainStepOptions {
   std::optional<double> max_grad_norm;
   /// Whether every rank takes rank 0's buffers at each update.
   bool broadcast_buffers = true;
+  /// The dtype for Autocast around the forward pass and the loss. Only at::kBFloat16 needs no loss scaling.
+  std::optional<at::ScalarType> autocast;
   size_t bucket_bytes = size_t{25} << 20;
 };
 
@@ -43,6 +45,8 @@ class TrainStep {
 
   /// Updates now if any calls have accumulated. Collective.
   void flush();
+  /// Whether calls have accumulated since the last update. A checkpoint cannot be saved then.
+  bool accumulating() const;
 
   /// The model's outputs for the last inputs. Undefined for an empty batch.
   const at::Tensor& outputs() const;

@@ -29,9 +29,13 @@ void AtomicFile::commit() {
   checked(fsync(file_.get()), action_);
   checked(rename(partial_.c_str(), path_.c_str()), action_);
   file_ = {};
-  const auto parent = std::filesystem::absolute(path_).parent_path();
-  const Descriptor folder(checked(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), action_));
-  checked(fsync(folder.get()), action_);
+  sync_folder(std::filesystem::absolute(path_).parent_path());
+}
+
+void sync_folder(const std::filesystem::path& path) {
+  const std::string action = "sync " + path.string();
+  const Descriptor folder(checked(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), action));
+  checked(fsync(folder.get()), action);
 }
 
 }  // namespace lockstep::checkpoint

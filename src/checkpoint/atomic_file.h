@@ -25,4 +25,7 @@ class AtomicFile {
   Descriptor file_;
 };
 
+/// Returns once the names in a folder are on disk.
+void sync_folder(const std::filesystem::path& path);
+
 }  // namespace lockstep::checkpoint

@@ -40,7 +40,14 @@ LoaderPosition start_of_next_epoch(const DistributedSampler& sampler) {
   return {sampler.seed(), sampler.epoch() + 1, 0};
 }
 
+thread_local std::weak_ptr<BatchMark> latest_mark;
+
 }  // namespace
+
+std::optional<BatchMark> latest_batch() {
+  const auto mark = latest_mark.lock();
+  return mark ? std::optional(*mark) : std::nullopt;
+}
 
 SampleOrder weighted(const std::vector<double>& weights, int64_t count) {
   std::vector<double> bounds(weights.size());
@@ -165,6 +172,7 @@ Loader::Loader(const Group& group, data::Dataset dataset, SamplerOptions options
 }
 
 int64_t Loader::size() const { return state_->sampler->steps_after(0); }
+int64_t Loader::samples() const { return state_->dataset.size(); }
 int64_t Loader::epoch() const { return state_->next_loop.epoch; }
 void Loader::set_epoch(int64_t epoch) { seek({state_->next_loop.seed, epoch, 0}); }
 LoaderPosition Loader::position() const { return state_->reached; }
@@ -189,6 +197,8 @@ data::Batch& Loader::Iterator::operator*() const {
                     : state_->dataset.batch(indices, sampler_->key(step_));
     state_->loss_weight = static_cast<double>(indices.size()) * state_->ranks / sampler_->global_count(step_);
     state_->reached = sampler_->position(step_ + 1);
+    if (state_->ranks > 1)
+      latest_mark = mark_ = std::make_shared<BatchMark>(BatchMark{state_->dataset.size(), step_});
   }
   return *batch_;
 }

@@ -13,7 +13,7 @@ void Buffers::Pack::unpack(Condition wanted) const {
   }
 }
 
-void Buffers::broadcast(const Group& group, const NamedTensors& buffers) {
+void Buffers::broadcast(const Group& group, const NamedTensors& buffers, int root) {
   packs_.clear();
   for (const auto& [name, buffer] : buffers) {
     auto pack = packs_.begin();
@@ -28,8 +28,8 @@ void Buffers::broadcast(const Group& group, const NamedTensors& buffers) {
     for (const at::Tensor& member : pack.members)
       rows.push_back(member.flatten().to(pack.members[0].device()));
     pack.flat = at::cat(rows);
-    group.broadcast(pack.flat);
-    if (group.rank() != 0) pack.unpack([](const at::Tensor&) { return true; });
+    group.broadcast(pack.flat, root);
+    if (group.rank() != root) pack.unpack([](const at::Tensor&) { return true; });
   }
 }
 

@@ -7,8 +7,8 @@ namespace lockstep::parallel {
 /// Keeps a model's buffers, such as batch-norm statistics, equal on all ranks.
 class Buffers {
  public:
-  /// Gives every rank the values of rank 0, in one call for each dtype and device. Collective.
-  void broadcast(const Group& group, const NamedTensors& buffers);
+  /// Gives every rank the values of `root`, in one call for each dtype and device. Collective.
+  void broadcast(const Group& group, const NamedTensors& buffers, int root = 0);
   /// Puts back the last broadcast value of each buffer that is no longer finite.
   void heal() const;
 

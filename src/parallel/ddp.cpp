@@ -116,7 +116,8 @@ class DistributedDataParallel::Reducer {
   void end_pass() {
     const std::lock_guard lock(mutex_);
     pass_.reset();
-    if (no_sync_depth > 0) return;
+    replica.accumulating = no_sync_depth > 0;
+    if (replica.accumulating) return;
     while (started_.size() < buckets().size()) start_next();
     for (const Work& work : std::exchange(started_, {})) work.wait();
 

@@ -4,7 +4,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/agreement.h"
-#include "parallel/buffers.h"
+#include "parallel/replica.h"
 
 namespace lockstep {
 namespace {
@@ -61,13 +61,18 @@ NamedTensors Model::state() const {
   return all;
 }
 
-void synchronize(const Group& group, const Model& model) {
+void parallel::require_same_parameters(const Group& group, const NamedTensors& parameters) {
   if (group.size() == 1) return;
   std::vector<std::string> facts;
-  for (const auto& [name, tensor] : model.parameters()) {
+  for (const auto& [name, tensor] : parameters) {
     facts.push_back(fmt::format("{} with checksum {:016x}", name, checksum(tensor)));
   }
   require_same(group, "a parameter", facts);
+}
+
+void synchronize(const Group& group, const Model& model) {
+  if (group.size() == 1) return;
+  parallel::require_same_parameters(group, model.parameters());
   parallel::Buffers().broadcast(group, model.buffers());
 }
 

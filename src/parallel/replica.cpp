@@ -1,5 +1,6 @@
 #include "parallel/replica.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/function.h>
@@ -18,12 +19,13 @@ namespace autograd = torch::autograd;
 
 // A type of our own, by which a parameter that is hooked already can be recognised.
 struct Hook : autograd::FunctionPostHook {
-  explicit Hook(std::function<void()> call) : call(std::move(call)) {}
+  Hook(const Replica* owner, std::function<void()> call) : owner(owner), call(std::move(call)) {}
   autograd::variable_list operator()(const autograd::variable_list& outputs,
                                      const autograd::variable_list& /*inputs*/) override {
     call();
     return outputs;
   }
+  const Replica* owner;
   std::function<void()> call;
 };
 
@@ -80,33 +82,39 @@ void refuse_aliases(const NamedTensors& parameters) {
   }
 }
 
-// Rank 0 keeps its stream, so what it builds later is the same at any number of ranks.
-void separate_random_streams(int rank) {
-  if (rank == 0) return;
-  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;  // so that ranks differ in the low bits, which seed the CPU
-  torch::manual_seed(at::empty({}, at::kLong).random_().item<int64_t>() + kOdd * rank);
+// Rank 0 keeps its stream, so what it builds later is the same at any number of ranks. So does a rank that
+// has its own already, as after a resume.
+void separate_random_streams(const Group& group) {
+  const auto seed = static_cast<uint32_t>(at::detail::getDefaultCPUGenerator().current_seed());
+  const auto seeds = group.all_gather_strings(std::to_string(seed));
+  if (std::ranges::find(seeds, seeds[group.rank()]) - seeds.begin() < group.rank())
+    branch_random_stream(group.rank());
 }
 
 }  // namespace
 
+void branch_random_stream(int rank) {
+  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;  // so that ranks differ in the low bits, which seed the CPU
+  torch::manual_seed(at::empty({}, at::kLong).random_().item<int64_t>() + kOdd * rank);
+}
+
 // A parameter's hook. Frozen parameters have one too, which fires once they are unfrozen.
 class Replica::Tracked {
  public:
-  Tracked(const std::string& name, const at::Tensor& parameter, const Listener& listener)
+  Tracked(const std::string& name, const at::Tensor& parameter, const Replica& owner)
       : parameter_(parameter) {
     if (!parameter.is_floating_point() && !parameter.is_complex()) return;
     const bool trainable = parameter.requires_grad();
     accumulator_ = autograd::impl::grad_accumulator(parameter.set_requires_grad(true));
     parameter.set_requires_grad(trainable);
-    for (const auto& hook : accumulator_->post_hooks()) {
-      if (dynamic_cast<Hook*>(hook.get()) == nullptr) continue;
+    if (of(parameter) != nullptr) {
       throw InputError(
           fmt::format("parameter {} belongs to another DistributedDataParallel or TrainStep: use "
                       "one of them at a time",
                       name));
     }
-    key_ =
-        accumulator_->add_post_hook(std::make_unique<Hook>([&listener, parameter] { listener(parameter); }));
+    key_ = accumulator_->add_post_hook(
+        std::make_unique<Hook>(&owner, [&owner, parameter] { owner.listener_(parameter); }));
     autograd::impl::add_hook(parameter, std::make_unique<ConversionGuard>(name, parameter));
   }
   Tracked(const Tracked&) = delete;
@@ -135,10 +143,19 @@ Replica::Replica(Group group, Model model, BucketOptions options, Listener liste
   require_same(group_, "the model", describe(model_.state()));
   refresh();
   broadcast_buffers();
-  separate_random_streams(group_.rank());
+  separate_random_streams(group_);
 }
 
 Replica::~Replica() = default;
+
+const Replica* Replica::of(const at::Tensor& parameter) {
+  const auto accumulator = autograd::impl::try_get_grad_accumulator(parameter);
+  if (!accumulator) return nullptr;
+  for (const auto& hook : accumulator->post_hooks()) {
+    if (const auto* own = dynamic_cast<Hook*>(hook.get())) return own->owner;
+  }
+  return nullptr;
+}
 
 void Replica::refresh(bool may_adopt) {
   NamedTensors parameters = model_.parameters();
@@ -187,7 +204,7 @@ void Replica::adopt(const NamedTensors& parameters) {
   std::erase_if(tracked_, [&](const auto& item) { return !present.contains(item.first); });
   for (const auto& [name, parameter] : parameters) {
     if (knows(parameter)) continue;
-    tracked_.emplace(parameter.unsafeGetTensorImpl(), std::make_unique<Tracked>(name, parameter, listener_));
+    tracked_.emplace(parameter.unsafeGetTensorImpl(), std::make_unique<Tracked>(name, parameter, *this));
     group_.broadcast(parameter.detach());
   }
 }

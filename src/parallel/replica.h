@@ -23,6 +23,9 @@ class Replica {
   Replica& operator=(const Replica&) = delete;
   ~Replica();
 
+  /// The replica that has hooked a parameter, or null.
+  static const Replica* of(const at::Tensor& parameter);
+
   /// Takes in parameters that are new to the model, with rank 0's values, and unfrozen ones. Collective if
   /// there are any.
   void refresh() { refresh(true); }
@@ -34,7 +37,7 @@ class Replica {
   const Slot* slot_of(const at::Tensor& parameter) const;
 
   /// Collective.
-  void broadcast_buffers() { buffers_.broadcast(group_, model_.buffers()); }
+  void broadcast_buffers(int root = 0) { buffers_.broadcast(group_, model_.buffers(), root); }
   void drop_gradients() const;
   /// Undoes a step that was not finite, and throws a NonFiniteError that names `what`.
   [[noreturn]] void reject_step(const std::string& what) const;
@@ -42,6 +45,9 @@ class Replica {
   const Group& group() const { return group_; }
   const Model& model() const { return model_; }
   const Buckets& buckets() const { return buckets_; }
+
+  /// Whether the gradients hold passes that the other ranks have not had yet.
+  bool accumulating = false;
 
  private:
   class Tracked;
@@ -58,5 +64,11 @@ class Replica {
   NamedTensors listed_;
   std::unordered_map<const void*, std::unique_ptr<Tracked>> tracked_;
 };
+
+/// Seeds a random stream that follows from the present one and from `rank`.
+void branch_random_stream(int rank);
+
+/// Throws an InputError on every rank unless the tensors have the same bits on all. Collective.
+void require_same_parameters(const Group& group, const NamedTensors& parameters);
 
 }  // namespace lockstep::parallel

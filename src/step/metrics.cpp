@@ -17,9 +17,12 @@ void Meter::add(const at::Tensor& loss, const at::Tensor& outputs, const at::Ten
   sums_[kCorrect] += outputs.argmax(1).eq(targets).count_nonzero().item<double>();
 }
 
+at::Tensor Meter::sums() { return at::from_blob(sums_.data(), {std::ssize(sums_)}, at::kDouble); }
+
 Metrics Meter::total(const Group& group) const {
-  auto sums = sums_;
-  group.all_reduce(at::from_blob(sums.data(), {std::ssize(sums)}, at::kDouble));
+  Meter all = *this;
+  group.all_reduce(all.sums());
+  const auto& sums = all.sums_;
   Metrics metrics{.loss = sums[kLoss] / sums[kSamples], .samples = static_cast<int64_t>(sums[kSamples])};
   if (sums[kLabels] > 0) metrics.accuracy = sums[kCorrect] / sums[kLabels];
   return metrics;

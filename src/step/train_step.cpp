@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
+#include "lockstep/autocast.h"
 #include "step/sharded_update.h"
 
 namespace lockstep {
@@ -38,6 +39,9 @@ TrainStepOptions validated(const TrainStepOptions& options) {
   }
   if (options.max_grad_norm && !(*options.max_grad_norm > 0)) {
     throw InputError(fmt::format("max_grad_norm is {}, but must be above 0", *options.max_grad_norm));
+  }
+  if (options.autocast.value_or(at::kBFloat16) != at::kBFloat16) {
+    throw InputError("autocast takes only bfloat16, since TrainStep does not scale the loss");
   }
   return options;
 }
@@ -77,6 +81,7 @@ class TrainStep::Impl {
     if (calls_ == 0) replica_.drop_gradients();
     outputs = at::Tensor();
     at::Tensor loss = count == 0 ? at::zeros({}) : accumulate(count, mean_loss);
+    replica_.accumulating = true;
     if (++calls_ == options_.accumulate) flush();
     return loss;
   }
@@ -110,6 +115,8 @@ class TrainStep::Impl {
     if (options_.broadcast_buffers) replica_.broadcast_buffers();
   }
 
+  bool accumulating() const { return replica_.accumulating; }
+
   at::Tensor outputs;
   std::optional<double> grad_norm;
 
@@ -134,7 +141,7 @@ class TrainStep::Impl {
 
   at::Tensor accumulate(int64_t count, const std::function<at::Tensor()>& mean_loss) {
     const at::AutoGradMode with_grad(true);
-    const at::Tensor loss = mean_loss();
+    const at::Tensor loss = options_.autocast ? (Autocast(options_.autocast), mean_loss()) : mean_loss();
     if (loss.numel() != 1)
       throw InputError(c10::str("the loss must be one number, not of shape ", loss.sizes()));
     in_backward_ = true;
@@ -182,6 +189,7 @@ class TrainStep::Impl {
 
   void forget_calls() {
     replica_.drop_gradients();
+    replica_.accumulating = false;
     calls_ = 0;
     samples_ = 0;
     loss_is_finite_ = true;
@@ -215,6 +223,7 @@ at::Tensor TrainStep::operator()(int64_t count, const std::function<at::Tensor()
 }
 
 void TrainStep::flush() { impl_->flush(); }
+bool TrainStep::accumulating() const { return impl_->accumulating(); }
 const at::Tensor& TrainStep::outputs() const { return impl_->outputs; }
 std::optional<double> TrainStep::grad_norm() const { return impl_->grad_norm; }
 

@@ -75,6 +75,10 @@ def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
 def pytorch_score(name, weights, arrays):
     work = WORKLOADS[name]
     model = work.model().eval()
@@ -199,16 +203,16 @@ def test_a_senseless_flag_gets_one_message(train, flags, message):
 
 def test_never_overwrites_an_earlier_run(train, tmp_path):
     train("mnist-mlp --epochs 1 --out out").succeeds()
-    before = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    before = contents(tmp_path / "out")
     assert "holds an earlier run" in train("mnist-mlp --epochs 1 --out out --seed 1").fails(2)
-    assert {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()} == before
+    assert contents(tmp_path / "out") == before
 
 
 def test_refuses_the_folder_of_a_live_run_but_not_of_one_that_wrote_nothing(train, jobs, tmp_path):
     slow = jobs.start(jobs.command, "train", "mnist-cnn", "--data", FASHION, "--batch-size=1", "--out=out")
     processes = eventually(lambda: psutil.Process(slow.process.pid).children(recursive=True), "its ranks")
     assert "another run is writing" in train("mnist-mlp --out out").fails(2)
-    slow.signal(signal.SIGTERM)
+    slow.signal(signal.SIGKILL)
     slow.fails()
     eventually(lambda: not any(is_running(each.pid) for each in processes), "its end")
     train("mnist-mlp --epochs 1 --out out").succeeds()

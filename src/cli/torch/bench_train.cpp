@@ -13,8 +13,8 @@ namespace {
 
 class Steps {
  public:
-  Steps(const Group& world, const Task& task)
-      : world_(world), trainer_(world, task, 0, /*drop_last=*/true), batch_(trainer_.loader.begin()) {}
+  Steps(const Group& world, const Task& task, bool bf16)
+      : world_(world), trainer_(world, task, 0, /*drop_last=*/true, bf16), batch_(trainer_.loader.begin()) {}
 
   // The slowest rank's time.
   double seconds_for(int64_t count) {
@@ -42,7 +42,8 @@ double rounded(double value, double parts) { return std::round(value * parts) / 
 void measure(const Group& world, const Task& task, const BenchTrainFlags& flags,
              const Stopwatch& since_start) {
   const Workload& workload = task.workload;
-  Steps steps(world, task);
+  const bool bf16 = flags.precision == "bf16";
+  Steps steps(world, task, bf16);
   steps.seconds_for(3);
   const double warm_up = since_start.seconds();
   const int64_t count = std::max<int64_t>(2, flags.seconds / steps.seconds_for(3));
@@ -54,7 +55,7 @@ void measure(const Group& world, const Task& task, const BenchTrainFlags& flags,
   const int64_t speed = std::llround(count * workload.batch_size * world.size() / runs[1]);
   const nlohmann::ordered_json result = {{"workload", workload.name},
                                          {"mode", "lockstep"},
-                                         {"bf16", false},
+                                         {"bf16", bf16},
                                          {"ranks", world.size()},
                                          {"step_ms", rounded(step_ms, 1e4)},
                                          {"samples_per_second", speed},

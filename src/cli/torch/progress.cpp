@@ -26,10 +26,11 @@ std::string clock_text(int64_t seconds) {
 
 }  // namespace
 
-ProgressBar::ProgressBar(bool wanted, std::string label, int64_t steps, int64_t later_steps,
+ProgressBar::ProgressBar(bool wanted, std::string label, int64_t done, int64_t steps, int64_t later_steps,
                          int64_t samples_a_step)
     : shown_(wanted && isatty(STDERR_FILENO) != 0),
       label_(std::move(label)),
+      skipped_(done),
       steps_(steps),
       later_steps_(later_steps),
       samples_a_step_(samples_a_step) {}
@@ -46,14 +47,15 @@ void ProgressBar::advance(double loss) {
   next_draw_ = elapsed + kSecondsBetweenDraws;
 
   const double pace = done_ / elapsed;
+  const int64_t reached = std::min(skipped_ + done_, steps_);
   const std::string figures =
-      fmt::format("{:3}%  loss {:.4f}  {:.0f} samples/s  {} left", 100 * done_ / steps_, loss_,
-                  pace * samples_a_step_, clock_text((steps_ - done_ + later_steps_) / pace));
+      fmt::format("{:3}%  loss {:.4f}  {:.0f} samples/s  {} left", 100 * reached / steps_, loss_,
+                  pace * samples_a_step_, clock_text((steps_ - reached + later_steps_) / pace));
   const int64_t columns = terminal_columns() - 1;
   const int64_t width =
       std::clamp(columns - std::ssize(label_) - std::ssize(figures) - 4, int64_t{0}, kWidestBar);
   const std::string line =
-      fmt::format("{} [{:{}}] {}", label_, std::string(width * done_ / steps_, '='), width, figures);
+      fmt::format("{} [{:{}}] {}", label_, std::string(width * reached / steps_, '='), width, figures);
   std::fputs((kEraseLine + line.substr(0, columns)).c_str(), stderr);
 }
 

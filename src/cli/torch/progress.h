@@ -19,8 +19,10 @@ class Stopwatch {
 /// is a terminal.
 class ProgressBar {
  public:
-  /// The time left covers `steps` and the `later_steps` of bars to come.
-  ProgressBar(bool wanted, std::string label, int64_t steps, int64_t later_steps, int64_t samples_a_step);
+  /// It starts with `done` of its `steps` behind it. The time left also covers the `later_steps` of bars to
+  /// come.
+  ProgressBar(bool wanted, std::string label, int64_t done, int64_t steps, int64_t later_steps,
+              int64_t samples_a_step);
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();
@@ -30,7 +32,7 @@ class ProgressBar {
  private:
   bool shown_;
   std::string label_;
-  int64_t steps_, later_steps_, samples_a_step_;
+  int64_t skipped_, steps_, later_steps_, samples_a_step_;
   Stopwatch watch_;
   int64_t done_ = 0;
   double next_draw_ = 0;

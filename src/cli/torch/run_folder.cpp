@@ -1,11 +1,16 @@
 #include "run_folder.h"
 
 #include <fmt/format.h>
-#include <sys/file.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <cinttypes>
 #include <cstring>
+#include <fstream>
+#include <vector>
 
 #include "lockstep/error.h"
+#include "lockstep/file_lock.h"
 
 namespace lockstep::cli {
 namespace {
@@ -20,40 +25,77 @@ bool make_folder(const fs::path& path) {
   return made;
 }
 
-fs::path new_folder(const std::string& model) {
-  for (int number = 1;; ++number) {
-    fs::path path = fs::path("runs") / fmt::format("{}-{}", model, number);
-    if (!fs::exists(path) && make_folder(path)) return path;
+// The entries of a folder, if there is one, whose names start and end so.
+std::vector<fs::path> entries_like(const fs::path& folder, std::string_view start,
+                                   std::string_view end = "") {
+  std::vector<fs::path> found;
+  if (!fs::is_directory(folder)) return found;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with(start) && name.ends_with(end)) found.push_back(entry.path());
   }
+  return found;
+}
+
+fs::path default_folder(const std::string& model, bool resume) {
+  const auto numbered = [&](int64_t number) {
+    return fs::path("runs") / fmt::format("{}-{}", model, number);
+  };
+  int64_t last = 0;
+  for (const fs::path& path : entries_like("runs", model + '-')) {
+    const int number = std::atoi(path.filename().string().substr(model.size() + 1).c_str());
+    if (path == numbered(number)) last = std::max<int64_t>(last, number);
+  }
+  if (resume && last > 0) return numbered(last);
+  while (!make_folder(numbered(++last))) continue;
+  return numbered(last);
 }
 
 }  // namespace
 
-RunFolder::RunFolder(fs::path path, const std::string& model)
-    : path_(path.empty() ? new_folder(model) : std::move(path)), metrics_(nullptr, std::fclose) {
+RunFolder::RunFolder(fs::path path, const std::string& model, bool resume)
+    : path_(path.empty() ? default_folder(model, resume) : std::move(path)), metrics_(nullptr, std::fclose) {
   make_folder(path_);
   const auto refuse_earlier_run = [&] {
-    // A run that ended before its first epoch leaves only an empty file of metrics.
-    if (fs::exists(path_ / kLastWeights) || fs::exists(path_ / kBestWeights) ||
+    const auto saved = entries_like(path_ / kCheckpoints, "step-");
+    if (resume && std::ranges::any_of(saved, [](const fs::path& each) { return !each.has_extension(); }))
+      return;
+    // A run that ended before its first checkpoint leaves only an empty file of metrics.
+    if (!saved.empty() || fs::exists(path_ / kLastWeights) || fs::exists(path_ / kBestWeights) ||
         (fs::exists(path_ / kMetrics) && !fs::is_empty(path_ / kMetrics))) {
-      throw InputError(
-          fmt::format("{} holds an earlier run: choose another --out, or remove it", path_.string()));
+      throw InputError(fmt::format("{} holds an earlier run{}: {}choose another --out, or remove it",
+                                   path_.string(), resume ? " with no checkpoint" : "",
+                                   resume || saved.empty() ? "" : "add --resume, "));
     }
   };
   refuse_earlier_run();
   metrics_.reset(std::fopen((path_ / kMetrics).c_str(), "ae"));
   if (!metrics_)
     throw InputError(fmt::format("cannot write to {}: {}", path_.string(), std::strerror(errno)));
-  if (flock(fileno(metrics_.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  if (!lock_file(fileno(metrics_.get())))
     throw InputError(fmt::format("another run is writing to {}: choose another --out", path_.string()));
-  }
   refuse_earlier_run();  // one may have ended just before the lock was taken
+  for (const char* name : {kLastWeights, kBestWeights}) {
+    for (const fs::path& debris : entries_like(path_, fmt::format(".{}.", name), ".partial"))
+      fs::remove(debris);
+  }
 }
 
 void RunFolder::append_metrics(const std::string& line) const {
-  if (std::fputs((line + '\n').c_str(), metrics_.get()) < 0 || std::fflush(metrics_.get()) != 0) {
+  if (std::fputs((line + '\n').c_str(), metrics_.get()) < 0 || std::fflush(metrics_.get()) != 0 ||
+      fsync(fileno(metrics_.get())) != 0) {
     throw Error(fmt::format("cannot write {}: {}", (path_ / kMetrics).string(), std::strerror(errno)));
   }
+}
+
+void RunFolder::keep_metrics_before(int64_t epoch) const {
+  std::ifstream file(path_ / kMetrics);
+  uintmax_t kept = 0;
+  for (std::string line; std::getline(file, line) && !file.eof(); kept += line.size() + 1) {
+    int64_t number = 0;
+    if (std::sscanf(line.c_str(), R"({"epoch":%)" SCNd64, &number) == 1 && number >= epoch) break;
+  }
+  fs::resize_file(path_ / kMetrics, kept);
 }
 
 }  // namespace lockstep::cli

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
+#include <sys/mman.h>
 
+#include <atomic>
 #include <nlohmann/json.hpp>
 
 #include "commands.h"
@@ -11,7 +13,7 @@ namespace lockstep::cli {
 namespace {
 
 struct Epoch {
-  int number = 0;
+  int64_t number = 0;
   Metrics train, valid;
   double samples_per_second = 0;
 
@@ -43,58 +45,170 @@ struct Epoch {
   }
 };
 
-// What every rank shares. Only rank 0 is sure to have the folder.
-struct Run {
-  const TrainFlags& flags;
-  Task task;
-  std::optional<RunFolder> folder;
+// What a checkpoint holds beside the trainer.
+struct Progress {
+  Meter meter;  // of the epoch under way
+  double seconds = 0;
+  double best_score = -std::numeric_limits<double>::infinity();
+  int64_t best_epoch = 0;
+  std::string last_metrics;  // the line of the last finished epoch
+  int64_t global_batch = 0;
+};
 
-  Epoch train_epoch(const Group& world, Trainer& trainer, int number) const {
-    const int64_t steps = trainer.loader.size();
-    ProgressBar bar(world.rank() == 0, fmt::format("epoch {}/{}", number, flags.epochs), steps,
-                    steps * (flags.epochs - number),
-                    std::min(task.workload.batch_size * world.size(), task.splits.train.size()));
-    const Stopwatch watch;
-    Meter meter;
-    for (const auto& [inputs, targets] : trainer.loader) {
-      const at::Tensor loss = trainer.step(inputs, targets);
-      meter.add(loss, trainer.step.outputs(), targets);
-      bar.advance(loss.item<double>());
+// One rank's run. An epoch's results reach the folder only after the checkpoint that ends it, and again when
+// a run resumes from that. So after a kill at any moment, the folder ends as that of an unbroken run.
+class Run {
+ public:
+  // Only rank 0 is sure to have the folder.
+  Run(const Group& world, const TrainFlags& flags, const Task& task, const std::optional<RunFolder>& folder)
+      : world_(world),
+        flags_(flags),
+        task_(task),
+        folder_(folder),
+        out_(world.all_gather_strings(folder ? folder->path().string() : "")[0]),
+        trainer_(world, task, flags.seed, /*drop_last=*/false, flags.precision == "bf16"),
+        checkpoints_(world, out_ / kCheckpoints, state()) {}
+
+  // Returns the signal that stopped it early, or 0.
+  int train() {
+    if (flags_.resume) resume();
+    progress_.global_batch = global_batch();
+    while (epochs_done() < flags_.epochs) {
+      if (const int signal = train_epoch()) {
+        checkpoints_.wait();
+        say(fmt::format("Stopped at step {}. To go on, add --resume --out {}", step_, out_.string()));
+        world_.barrier();  // the first rank to exit may have the others killed
+        return signal;
+      }
+      finish_epoch();
     }
-    Epoch epoch{.number = number, .train = meter.total(world)};
-    epoch.samples_per_second = epoch.train.samples / watch.seconds();
-    epoch.valid = evaluate(world, trainer.model, task.splits.valid, task.workload.loss,
-                           {.batch_size = task.workload.eval_batch_size});
+    say(fmt::format("The weights and metrics are in {}", out_.string()));
+    return 0;
+  }
+
+ private:
+  int64_t epochs_done() const { return trainer_.loader.position().epoch; }
+  int64_t global_batch() const { return task_.workload.batch_size * world_.size(); }
+  void say(const std::string& line) const {
+    if (world_.rank() == 0) fmt::print(stderr, "{}\n", line);
+  }
+
+  TrainingState state() {
+    return {.model = trainer_.model,
+            .optimizers = {trainer_.optimizer.get()},
+            .loader = trainer_.loader,
+            .meters = {&progress_.meter},
+            .values = {{"seconds", &progress_.seconds},
+                       {"best_score", &progress_.best_score},
+                       {"best_epoch", &progress_.best_epoch},
+                       {"last_metrics", &progress_.last_metrics},
+                       {"global_batch", &progress_.global_batch}},
+            .identity = identity()};
+  }
+
+  Metadata identity() const {
+    Metadata card = task_.metadata;
+    return {{"model", card["model"]},
+            {"data set", card["data"]},
+            {"input", card["input"]},
+            {"augmentation", card["augmented"]},
+            {"--seed", std::to_string(flags_.seed)},
+            {"--precision", flags_.precision}};
+  }
+
+  void resume() {
+    const auto step = checkpoints_.resume();
+    if (!step) return;
+    step_ = *step;
+    say(fmt::format("Resuming from step {}, after {} of {} epochs", step_, epochs_done(), flags_.epochs));
+    if (progress_.global_batch != global_batch())
+      say(fmt::format("A step now has {} samples, not {}", global_batch(), progress_.global_batch));
+    for (auto& group : trainer_.optimizer->param_groups())
+      group.options().set_lr(flags_.lr.value_or(group.options().get_lr()));
+    fail_together(world_, [&] {
+      if (world_.rank() == 0) folder_->keep_metrics_before(epochs_done());
+    });
+    if (epochs_done() > 0) publish(/*with_weights=*/trainer_.loader.position().consumed == 0);
+  }
+
+  int train_epoch() {
+    const int64_t steps = trainer_.loader.size();
+    ProgressBar bar(world_.rank() == 0, fmt::format("epoch {}/{}", epochs_done() + 1, flags_.epochs),
+                    trainer_.loader.position().consumed / global_batch(), steps,
+                    steps * (flags_.epochs - epochs_done() - 1),
+                    std::min(global_batch(), task_.splits.train.size()));
+    const Stopwatch watch;
+    const double seconds_before = progress_.seconds;
+    for (const auto& [inputs, targets] : trainer_.loader) {
+      const at::Tensor loss = trainer_.step(inputs, targets);
+      ++step_;
+      progress_.meter.add(loss, trainer_.step.outputs(), targets);
+      progress_.seconds = seconds_before + watch.seconds();
+      bar.advance(loss.item<double>());
+      const int signal = stop_.agreed(world_);
+      if (signal != 0 || (flags_.checkpoint_every > 0 && step_ % flags_.checkpoint_every == 0))
+        checkpoints_.save(step_);
+      if (signal != 0) return signal;
+    }
+    return 0;
+  }
+
+  void finish_epoch() {
+    Epoch epoch{.number = epochs_done(), .train = std::exchange(progress_.meter, {}).total(world_)};
+    epoch.samples_per_second = epoch.train.samples / std::exchange(progress_.seconds, 0);
+    epoch.valid = evaluate(world_, trainer_.model, task_.splits.valid, task_.workload.loss,
+                           {.batch_size = task_.workload.eval_batch_size});
     if (!std::isfinite(epoch.valid.loss))
       throw NonFiniteError("the validation loss is not finite: lower --lr");
-    return epoch;
+    if (epoch.score() > progress_.best_score) {
+      progress_.best_score = epoch.score();
+      progress_.best_epoch = epoch.number;
+    }
+    progress_.last_metrics = epoch.json();
+    checkpoints_.save(step_);
+    checkpoints_.wait();
+    publish(/*with_weights=*/true);
+    if (world_.rank() != 0) return;
+    fmt::print("{}\n", flags_.json ? epoch.json() : epoch.text(flags_.epochs));
+    std::fflush(stdout);
   }
 
-  void on_rank(const Group& world) const {
-    Trainer trainer(world, task, flags.seed, /*drop_last=*/false);
-    const auto out = folder ? folder->path() : "";
-    double best = -std::numeric_limits<double>::infinity();
-    for (int number = 1; number <= flags.epochs; ++number) {
-      const Epoch epoch = train_epoch(world, trainer, number);
-      save(world, trainer.model, out / kLastWeights, task.metadata);
-      if (epoch.score() > best) save(world, trainer.model, out / kBestWeights, task.metadata);
-      best = std::max(best, epoch.score());
-      if (world.rank() != 0) continue;
-      folder->append_metrics(epoch.json());
-      fmt::print("{}\n", flags.json ? epoch.json() : epoch.text(flags.epochs));
-      std::fflush(stdout);
-    }
-    if (world.rank() == 0) fmt::print(stderr, "The weights and metrics are in {}\n", out.string());
+  // The results of the last finished epoch.
+  void publish(bool with_weights) const {
+    if (with_weights) save(world_, trainer_.model, out_ / kLastWeights, task_.metadata);
+    if (with_weights && progress_.best_epoch == epochs_done())
+      save(world_, trainer_.model, out_ / kBestWeights, task_.metadata);
+    fail_together(world_, [&] {
+      if (world_.rank() == 0) folder_->append_metrics(progress_.last_metrics);
+    });
   }
+
+  StopSignal stop_;
+  Group world_;
+  const TrainFlags& flags_;
+  const Task& task_;
+  const std::optional<RunFolder>& folder_;
+  std::filesystem::path out_;
+  Trainer trainer_;
+  int64_t step_ = 0;
+  Progress progress_;
+  Checkpointer checkpoints_;
 };
 
 }  // namespace
 
 void train(const TrainFlags& flags) {
   // Before the ranks start, so that they share one copy, and bad input leaves no folder behind.
-  Run run{flags, prepare(flags)};
-  if (current_job().rank == 0) run.folder.emplace(flags.out, flags.model);
-  spawn(flags.nproc, [&](const Group& world) { run.on_rank(world); });
+  const Task task = prepare(flags);
+  std::optional<RunFolder> folder;
+  if (current_job().rank == 0) folder.emplace(flags.out, flags.model, flags.resume);
+
+  // Shared with the ranks that are forked.
+  void* signal = mmap(nullptr, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (signal == MAP_FAILED) throw std::bad_alloc();
+  const std::atomic_ref stopped_by(*static_cast<int*>(signal));
+  spawn(flags.nproc, [&](const Group& world) { stopped_by = Run(world, flags, task, folder).train(); });
+  if (stopped_by != 0) std::exit(128 + stopped_by);  // no scheduler may take the run for finished
 }
 
 }  // namespace lockstep::cli

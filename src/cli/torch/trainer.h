@@ -7,10 +7,11 @@ namespace lockstep::cli {
 
 /// One rank's parts for training a workload: the same for `train` and `bench train`.
 struct Trainer {
-  Trainer(const Group& world, const Task& task, uint64_t seed, bool drop_last)
+  Trainer(const Group& world, const Task& task, uint64_t seed, bool drop_last, bool bf16 = false)
       : model((torch::manual_seed(seed), task.build())),
         optimizer(task.optimizer(model)),
-        step(world, model, *optimizer, task.workload.loss),
+        step(world, model, *optimizer, task.workload.loss,
+             {.autocast = bf16 ? std::optional(at::kBFloat16) : std::nullopt}),
         loader(world, task.splits.train,
                {.batch_size = task.workload.batch_size, .drop_last = drop_last, .seed = seed}) {}
 

@@ -1,0 +1,242 @@
+#include "checkpoint/contents.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <fmt/format.h>
+#include <torch/utils.h>
+
+#include "checkpoint/weights.h"
+#include "parallel/replica.h"
+
+namespace lockstep::checkpoint {
+namespace {
+
+using nlohmann::json;
+using Value = TrainingState::Value;
+using Steps = std::vector<std::function<void()>>;
+
+// LibTorch's schedulers keep their one number in a protected member.
+struct SchedulerAccess : torch::optim::LRScheduler {
+  static unsigned& count(torch::optim::LRScheduler& scheduler) {
+    return scheduler.*&SchedulerAccess::step_count_;
+  }
+};
+
+// For each optimizer, its parameters by name, and the manifest's entry for it.
+struct OptimizerView {
+  torch::optim::Optimizer* optimizer;
+  std::map<std::string, at::Tensor> parameters;
+  json entry;
+};
+
+std::vector<OptimizerView> view_optimizers(const TrainingState& state) {
+  std::map<const void*, std::string> names;  // a tied parameter goes by the first of its names
+  for (const auto& [name, parameter] : without_prefix(state.model.parameters()))
+    names.emplace(parameter.unsafeGetTensorImpl(), name);
+  std::vector<OptimizerView> views;
+  for (torch::optim::Optimizer* optimizer : state.optimizers) {
+    OptimizerView view{optimizer, {}, {{"algorithm", algorithm_of(*optimizer)}, {"groups", json::array()}}};
+    for (const auto& group : optimizer->param_groups()) {
+      std::set<std::string> members;
+      for (const at::Tensor& parameter : group.params()) {
+        const auto name = names.find(parameter.unsafeGetTensorImpl());
+        if (name == names.end()) {
+          throw InputError(c10::str("an optimizer has a parameter of shape ", parameter.sizes(),
+                                    " that is not in the model, so a checkpoint has no name for it"));
+        }
+        members.insert(name->second);
+        view.parameters[name->second] = parameter;
+      }
+      view.entry["groups"].push_back({{"lr", group.options().get_lr()}, {"parameters", members}});
+    }
+    views.push_back(std::move(view));
+  }
+  return views;
+}
+
+NamedTensors cloned(NamedTensors tensors) {
+  for (auto& [name, tensor] : tensors) tensor = tensor.detach().clone();
+  return tensors;
+}
+
+// Over the variable's own memory.
+at::Tensor view_of(const Value& value) {
+  if (auto* const* number = std::get_if<int64_t*>(&value)) return at::from_blob(*number, {}, at::kLong);
+  if (auto* const* number = std::get_if<double*>(&value)) return at::from_blob(*number, {}, at::kDouble);
+  if (auto* const* text = std::get_if<std::string*>(&value))
+    return at::from_blob((*text)->data(), {std::ssize(**text)}, at::kByte);
+  return std::get<at::Tensor>(value);
+}
+
+std::string meter_name(size_t index) { return fmt::format("meter.{}", index); }
+constexpr const char* kRandomName = "random.cpu";
+
+void require_equal(std::string_view what, const json& stored, const json& own) {
+  if (stored != own)
+    throw InputError(fmt::format("its {} is {}, but this run's is {}", what, stored.dump(), own.dump()));
+}
+
+void plan_optimizers(const Contents& contents, const TrainingState& state, Steps& steps) {
+  const json& entries = contents.manifest.at("optimizers");
+  require_equal("number of optimizers", entries.size(), state.optimizers.size());
+  std::map<std::string, Fields> stored;
+  for (const auto& [name, tensor] : contents.files.at(kOptimizerFile)) {
+    const size_t dot = name.rfind('.');
+    stored[name.substr(0, dot)][name.substr(dot + 1)] = tensor;
+  }
+  size_t index = 0;
+  for (const OptimizerView& view : view_optimizers(state)) {
+    const json &groups = entries.at(index).at("groups"), &own_groups = view.entry.at("groups");
+    require_equal("optimizer", entries.at(index).at("algorithm"), view.entry.at("algorithm"));
+    require_equal("number of parameter groups", groups.size(), own_groups.size());
+    for (size_t i = 0; i < groups.size(); ++i) {
+      if (groups.at(i).at("parameters") != own_groups.at(i).at("parameters"))
+        throw InputError(fmt::format("its optimizer has other parameters in group {}", i));
+      steps.emplace_back([&options = view.optimizer->param_groups()[i].options(),
+                          lr = groups.at(i).at("lr").get<double>()] { options.set_lr(lr); });
+    }
+    for (const auto& [name, parameter] : view.parameters) {
+      const Fields& fields = stored[fmt::format("{}.{}", index, name)];
+      for (const auto& [field, tensor] : fields) {
+        if (tensor.sizes() != (field == "step" ? at::IntArrayRef() : parameter.sizes()))
+          throw InputError(c10::str("its ", field, " of ", name, " has the shape ", tensor.sizes()));
+      }
+      steps.emplace_back([optimizer = view.optimizer, target = parameter, fields] {
+        set_state(*optimizer, target, fields);
+      });
+    }
+    ++index;
+  }
+}
+
+void plan_values(const Contents& contents, const TrainingState& state, Steps& steps) {
+  const NamedTensors& file = contents.files.at(kValuesFile);
+  const std::map<std::string, at::Tensor> stored(file.begin(), file.end());
+  for (const auto& [name, value] : state.values) {
+    if (!stored.contains(name)) throw InputError(fmt::format("it has no value {:?}", name));
+    const at::Tensor source = stored.at(name), target = view_of(value);
+    auto* const* text = std::get_if<std::string*>(&value);
+    if (source.dtype() != target.dtype() || (text == nullptr && source.sizes() != target.sizes()))
+      throw InputError(fmt::format("its value {:?} has another type or shape", name));
+    steps.emplace_back([source, variable = value, text] {
+      if (text != nullptr) (*text)->resize(source.numel());
+      view_of(variable).copy_(source);
+    });
+  }
+}
+
+void plan_ranks(const Contents& contents, const TrainingState& state, const Group& group, Steps& steps) {
+  const NamedTensors& file = contents.files.at(kRanksFile);
+  const std::map<std::string, at::Tensor> stored(file.begin(), file.end());
+  const auto rows = [&](const std::string& name) {
+    if (!stored.contains(name)) throw InputError("it has no " + name);
+    return stored.at(name);
+  };
+  for (size_t i = 0; i < state.meters.size(); ++i) {
+    // Each stored row goes to one rank, so the totals stay.
+    const at::Tensor sums = rows(meter_name(i)).slice(0, group.rank(), INT64_MAX, group.size()).sum(0);
+    steps.emplace_back([meter = state.meters[i], sums] { meter->sums().copy_(sums); });
+  }
+
+  const at::Tensor streams = rows(kRandomName);
+  const bool is_new = group.rank() >= streams.size(0);
+  at::Generator trial = at::detail::createCPUGenerator();
+  trial.set_state(streams[is_new ? 0 : group.rank()].clone());
+  steps.emplace_back([trial, is_new, rank = group.rank()] {
+    at::Generator(at::detail::getDefaultCPUGenerator()).set_state(trial.get_state());
+    if (is_new) parallel::branch_random_stream(rank);
+  });
+}
+
+}  // namespace
+
+void check_savable(const TrainingState& state) {
+  if (!state.model.parameters) throw InputError("the training state has no model");
+  view_optimizers(state);
+}
+
+Snapshot::Snapshot(const TrainingState& state, int64_t step)
+    : manifest_{{"step", step},
+                {"identity", state.identity},
+                {"optimizers", json::array()},
+                {"schedulers", json::array()},
+                {"loader", nullptr}},
+      parameters_(state.model.parameters()),
+      buffers_(cloned(state.model.buffers())) {
+  const at::NoGradGuard no_grad;
+  for (const auto& [name, parameter] : parameters_) {
+    if (const auto* replica = parallel::Replica::of(parameter); replica != nullptr && replica->accumulating)
+      throw InputError(
+          "gradients are accumulating, and a checkpoint would lose them: save just after an update");
+  }
+  parameters_ = cloned(std::move(parameters_));
+  for (const OptimizerView& view : view_optimizers(state)) {
+    for (const auto& [name, parameter] : view.parameters) {
+      optimizer_states_.emplace_back(fmt::format("{}.{}", manifest_["optimizers"].size(), name),
+                                     copy_state(*view.optimizer, parameter));
+    }
+    manifest_["optimizers"].push_back(view.entry);
+  }
+  for (auto* scheduler : state.schedulers)
+    manifest_["schedulers"].push_back({{"steps", SchedulerAccess::count(*scheduler)}});
+  if (state.loader) {
+    const LoaderPosition at = state.loader->position();
+    manifest_["loader"] = {{"samples", state.loader->samples()},
+                           {"seed", std::to_string(at.seed)},
+                           {"epoch", at.epoch},
+                           {"consumed", at.consumed}};
+  }
+  own_.emplace_back(kRandomName, at::detail::getDefaultCPUGenerator().get_state());
+  for (size_t i = 0; i < state.meters.size(); ++i)
+    own_.emplace_back(meter_name(i), state.meters[i]->sums().clone());
+  for (const auto& [name, value] : state.values) values_.emplace_back(name, view_of(value).clone());
+}
+
+Contents Snapshot::gather(const Group& group) && {
+  parallel::require_same_parameters(group, parameters_);
+  Contents contents{std::move(manifest_),
+                    {{kModelFile, std::move(parameters_)}, {kValuesFile, std::move(values_)}}};
+  contents.manifest["ranks"] = group.size();
+  std::ranges::move(buffers_, std::back_inserter(contents.files[kModelFile]));
+  NamedTensors& optimizers = contents.files[kOptimizerFile];
+  for (auto& [prefix, copy] : optimizer_states_) {
+    for (const auto& [field, tensor] : std::exchange(copy, {}).gather(group))
+      optimizers.emplace_back(fmt::format("{}.{}", prefix, field), tensor);
+  }
+  for (const auto& [name, row] : own_) {
+    const at::Tensor rows = row.new_empty({group.rank() == 0 ? group.size() : 0, row.numel()});
+    group.gather(rows.unbind(), row);
+    contents.files[kRanksFile].emplace_back(name, rows);
+  }
+  return contents;
+}
+
+std::function<void()> plan_restore(const Contents& contents, TrainingState& state, const Group& group) {
+  const json& manifest = contents.manifest;
+  for (const auto& [name, fact] : state.identity)
+    require_equal(name, manifest.at("identity").value(name, json()), fact);
+  Steps steps = {plan_load(state.model, contents.files.at(kModelFile))};
+  plan_optimizers(contents, state, steps);
+  require_equal("number of schedulers", manifest.at("schedulers").size(), state.schedulers.size());
+  for (size_t i = 0; i < state.schedulers.size(); ++i) {
+    steps.emplace_back(
+        [&count = SchedulerAccess::count(*state.schedulers[i]),
+         stored = manifest.at("schedulers").at(i).at("steps").get<unsigned>()] { count = stored; });
+  }
+  if (state.loader) {
+    const json& loader = manifest.at("loader");
+    if (loader.is_null()) throw InputError("it has no position for a loader");
+    require_equal("number of samples", loader.at("samples"), state.loader->samples());
+    const LoaderPosition position{std::stoull(loader.at("seed").get<std::string>()), loader.at("epoch"),
+                                  loader.at("consumed")};
+    steps.emplace_back([&state, position] { state.loader->seek(position); });
+  }
+  plan_values(contents, state, steps);
+  plan_ranks(contents, state, group, steps);
+  return [steps = std::move(steps)] {
+    const at::NoGradGuard no_grad;
+    for (const auto& step : steps) step();
+  };
+}
+
+}  // namespace lockstep::checkpoint
