@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "lockstep/comm_hook.h"
 #include "lockstep/model.h"
 
 namespace lockstep {
@@ -17,8 +18,10 @@ struct DDPOptions {
   bool broadcast_buffers = true;
   /// Whether backward throws a NonFiniteError for an averaged gradient that is not finite.
   bool check_finite = true;
-  /// Whether it is an error when only some ranks record a forward pass that no backward pass follows.
+  /// Whether it is an error when a rank is seen to have skipped a batch that the others trained on.
   bool check_skipped_backward = true;
+  /// Takes the place of each bucket's all-reduce.
+  CommHook comm_hook;
 };
 
 /// While this object lives, every backward pass through the model leaves in each parameter's grad() the
@@ -33,6 +36,11 @@ class DistributedDataParallel {
 
   /// Until the result is destroyed, gradients only accumulate. The next backward pass averages their sums.
   [[nodiscard]] std::shared_ptr<void> no_sync();
+
+  /// For ranks with different numbers of batches: every rank calls this after its last one, and it returns
+  /// when all have. Until then this rank adds zeros to the others' backward passes, and after each calls
+  /// `update`, which must do what they do with the gradients. So weights and optimizer state stay equal.
+  void join(const std::function<void()>& update);
 
   /// Takes in parameters that were added or replaced, with rank 0's values. Collective.
   void refresh();

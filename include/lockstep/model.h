@@ -39,8 +39,8 @@ struct Model {
   std::function<NamedTensors()> buffers;
   /// Empty unless the module maps one tensor to one tensor.
   std::function<at::Tensor(const at::Tensor&)> forward;
-  /// Runs its argument with the model in evaluation mode, and then restores each submodule's mode.
-  std::function<void(const std::function<void()>&)> in_eval_mode;
+  /// The module and all below it, parents first.
+  std::function<std::vector<torch::nn::Module*>()> modules;
 
   Model() = default;
 
@@ -62,6 +62,10 @@ struct Model {
 
   /// Parameters and then buffers, as in PyTorch's state_dict().
   NamedTensors state() const;
+  /// Runs `body` with the model in evaluation mode, and then restores each submodule's mode.
+  void in_eval_mode(const std::function<void()>& body) const;
+  /// Whether its forward pass is collective, as with a SyncBatchNorm in training mode.
+  bool communicates() const;
 
  private:
   void bind(const std::shared_ptr<torch::nn::Module>& module);

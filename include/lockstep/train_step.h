@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "lockstep/comm_hook.h"
 #include "lockstep/model.h"
 
 namespace lockstep {
@@ -20,6 +21,8 @@ struct TrainStepOptions {
   /// The dtype for Autocast around the forward pass and the loss. Only at::kBFloat16 needs no loss scaling.
   std::optional<at::ScalarType> autocast;
   size_t bucket_bytes = size_t{25} << 20;
+  /// Takes the place of each bucket's reduction.
+  CommHook comm_hook;
 };
 
 /// A whole training step: forward, backward, the average over ranks, and the update.
@@ -40,11 +43,15 @@ class TrainStep {
   /// Returns this rank's loss, which is 0 for an empty batch.
   at::Tensor operator()(const at::Tensor& inputs, const at::Tensor& targets);
   /// For any other form of model or loss: `mean_loss` computes a mean over `count` samples or tokens. It is
-  /// not called for a count of 0.
+  /// not called for a count of 0, unless the model has a SyncBatchNorm.
   at::Tensor operator()(int64_t count, const std::function<at::Tensor()>& mean_loss);
 
   /// Updates now if any calls have accumulated. Collective.
   void flush();
+  /// For ranks with different numbers of batches: every rank calls this after its last one, and it returns
+  /// when all have. Until then this rank takes part in the others' updates with no samples, and after each
+  /// calls `after_update`, which must do what they do, such as stepping a scheduler.
+  void join(const std::function<void()>& after_update = {});
   /// Whether calls have accumulated since the last update. A checkpoint cannot be saved then.
   bool accumulating() const;
 

@@ -1,60 +1,19 @@
-// The first gradient of a backward pass asks the autograd engine for a callback at the pass's end. Buckets
-// are averaged in one fixed order: each as soon as it is full if overlapping, and the rest in that callback.
-// One small all-reduce then tells which parameters any rank used.
+// The first gradient of a backward pass asks the autograd engine for a callback at the pass's end. After a
+// roll call, buckets are averaged in one fixed order: each as soon as it is full if overlapping, and the rest
+// in that callback. One small all-reduce then tells which parameters any rank used.
 
 #include "lockstep/ddp.h"
 
-#include <ATen/SequenceNumber.h>
 #include <fmt/format.h>
 #include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <mutex>
 
 #include "parallel/replica.h"
+#include "parallel/roll_call.h"
+#include "parallel/stranger_watch.h"
 
 namespace lockstep {
-namespace {
-
-// Autograd numbers its nodes in the order that it records them. Numbers that lie between one backward pass's
-// graph and the next one's were recorded in vain: a forward pass's worth of them means a skipped backward.
-class GraphGaps {
- public:
-  void observe_current_pass() {
-    uint64_t first = UINT64_MAX, end = 0, nodes = 0;
-    for (const auto* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
-      if (node->sequence_nr() == UINT64_MAX) continue;  // a gradient accumulator
-      first = std::min(first, node->sequence_nr());
-      end = std::max(end, node->sequence_nr() + 1);
-      ++nodes;
-    }
-    if (nodes == 0) return;
-    if (first > end_) gap_ = std::max(gap_, first - end_);
-    end_ = std::max(end_, end);
-    nodes_ = nodes;
-  }
-
-  // This rank's widest gap since the last report, and the size of its last graph.
-  void report(double* pair) {
-    pair[0] = static_cast<double>(std::exchange(gap_, 0));
-    pair[1] = static_cast<double>(nodes_);
-  }
-
-  // A rank whose gap exceeds another's by a whole graph, or -1.
-  static int find_skipper(const double* pairs, int ranks) {
-    double least = pairs[0];
-    for (int rank = 0; rank < ranks; ++rank) least = std::min(least, pairs[2 * rank]);
-    for (int rank = 0; rank < ranks; ++rank) {
-      if (pairs[2 * rank] - least >= pairs[2 * rank + 1]) return rank;
-    }
-    return -1;
-  }
-
- private:
-  uint64_t end_ = at::sequence_number::peek(), gap_ = 0, nodes_ = 1;
-};
-
-}  // namespace
 
 class DistributedDataParallel::Reducer {
  public:
@@ -62,7 +21,25 @@ class DistributedDataParallel::Reducer {
       : replica(group, model, {.bytes = options.bucket_bytes},
                 [this](const at::Tensor& parameter) { on_gradient(parameter); }),
         options_(options),
-        overlap_(options.overlap.value_or(group.host_count() > 1)) {}
+        overlap_(options.overlap.value_or(group.host_count() > 1)),
+        roll_call_(group),
+        watch_([this] { replica.refuse_strangers(); }) {}
+
+  void join(const std::function<void()>& update) {
+    replica.require_joinable();
+    for (roll_call_.prepare(false)(); roll_call_.first_active(); roll_call_.prepare(false)()) {
+      if (!std::exchange(replica.accumulating, false)) replica.drop_gradients();
+      replica.refresh_in_backward();
+      try {
+        average_the_rest();
+      } catch (const NonFiniteError&) {
+        continue;  // the other ranks have it too, and decide whether to go on
+      }
+      update();
+    }
+    roll_call_.restart();
+    parallel::require_same_parameters(group(), replica.model().parameters());
+  }
 
   parallel::Replica replica;
   int no_sync_depth = 0;
@@ -86,13 +63,16 @@ class DistributedDataParallel::Reducer {
     if (!overlap_ || no_sync_depth > 0 || arrived_[slot->index]) return;
     arrived_[slot->index] = true;
     --awaited_[slot->bucket->index];
-    while (started_.size() < buckets().size() && awaited_[started_.size()] == 0) start_next();
+    while (started_.size() < buckets().size() && awaited_[started_.size()] == 0) {
+      call_roll();
+      start_next();
+    }
   }
 
   void begin_pass() {
-    if (!started_.empty()) fail("a backward pass failed after some of its gradients had been sent");
+    if (roll_called_) fail("a backward pass failed after some of its gradients had been sent");
     replica.refresh_in_backward();
-    gaps_.observe_current_pass();
+    roll_call_.observe_pass(no_sync_depth > 0);
     arrived_.assign(replica.buckets().slots().size(), false);
     awaited_.assign(buckets().size(), 0);
     for (const parallel::Slot* slot : replica.buckets().slots()) {
@@ -104,13 +84,21 @@ class DistributedDataParallel::Reducer {
     torch::autograd::Engine::get_default_engine().queue_callback([this, token] { end_pass(); });
   }
 
+  Work start(const std::function<void()>& collectives) const {
+    return overlap_ ? group().async(collectives) : (collectives(), Work());
+  }
+
+  void call_roll() {
+    if (!roll_called_) roll_called_ = start(roll_call_.prepare(true));
+  }
+
   void start_next() {
     const parallel::Bucket& bucket = buckets()[started_.size()];
     for (const parallel::Slot& slot : bucket.slots) slot.collect();
-    const auto average = [group = group(), flat = bucket.gradients] {
-      group.all_reduce(flat, ReduceOp::Avg);
-    };
-    started_.push_back(overlap_ ? group().async(average) : (average(), Work()));
+    started_.push_back(start([group = group(), flat = bucket.gradients, hook = comm_hook_] {
+      const at::NoGradGuard no_grad;
+      *hook ? (*hook)(group, flat) : group.all_reduce(flat, ReduceOp::Avg);
+    }));
   }
 
   void end_pass() {
@@ -118,34 +106,33 @@ class DistributedDataParallel::Reducer {
     pass_.reset();
     replica.accumulating = no_sync_depth > 0;
     if (replica.accumulating) return;
+    call_roll();
+    roll_called_->wait();
+    average_the_rest();
+  }
+
+  void average_the_rest() {
+    if (const auto skipper = roll_call_.skipper(); skipper && options_.check_skipped_backward) {
+      fail(*skipper +
+           ". Skip a batch on every rank or on none. If this is meant, turn off check_skipped_backward");
+    }
     while (started_.size() < buckets().size()) start_next();
     for (const Work& work : std::exchange(started_, {})) work.wait();
+    roll_called_.reset();
 
     const at::NoGradGuard no_grad;
     const auto& slots = replica.buckets().slots();
-    const at::Tensor control =
-        at::zeros({static_cast<int64_t>(slots.size()) + 2 * group().size()}, at::kDouble);
-    auto* users = control.data_ptr<double>();
-    double* gaps = users + slots.size();
+    const at::Tensor census = at::zeros({std::ssize(slots)}, at::kInt);
+    auto* users = census.data_ptr<int32_t>();
     for (const parallel::Slot* slot : slots) users[slot->index] = slot->has_gradient();
-    gaps_.report(gaps + 2 * group().rank());
-    group().all_reduce(control);
-
-    const int skipper = GraphGaps::find_skipper(gaps, group().size());
-    if (options_.check_skipped_backward && skipper >= 0) {
-      fail(fmt::format(
-          "rank {} skipped a backward pass: it recorded a forward pass more than the other ranks. "
-          "Skip a batch on every rank or on none, and evaluate under NoGradGuard. If this is "
-          "meant, turn off check_skipped_backward",
-          skipper));
-    }
+    group().all_reduce(census);
     for (const parallel::Slot* slot : slots) {
       slot->expose(users[slot->index] > 0);
       if (options_.check_finite && !std::isfinite(parallel::sum_of_squares(slot->gradient))) {
         replica.reject_step("the gradient of " + slot->name);
       }
     }
-    if (options_.broadcast_buffers) replica.broadcast_buffers();
+    if (options_.broadcast_buffers) replica.broadcast_buffers(*roll_call_.first_active());
   }
 
   [[noreturn]] void fail(const std::string& reason) const {
@@ -155,7 +142,11 @@ class DistributedDataParallel::Reducer {
 
   DDPOptions options_;
   bool overlap_;
-  GraphGaps gaps_;
+  // Shared, so that a hook with state of its own is not copied for each bucket.
+  std::shared_ptr<CommHook> comm_hook_ = std::make_shared<CommHook>(options_.comm_hook);
+  parallel::RollCall roll_call_;
+  parallel::StrangerWatch watch_;
+  std::optional<Work> roll_called_;
   std::mutex mutex_;
   std::weak_ptr<int> pass_;
   std::vector<bool> arrived_;  // by slot
@@ -175,6 +166,7 @@ std::shared_ptr<void> DistributedDataParallel::no_sync() {
   return {reducer_.get(), [reducer = reducer_](void*) { --reducer->no_sync_depth; }};
 }
 
+void DistributedDataParallel::join(const std::function<void()>& update) { reducer_->join(update); }
 void DistributedDataParallel::refresh() { reducer_->replica.refresh(); }
 
 }  // namespace lockstep

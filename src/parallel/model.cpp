@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/agreement.h"
+#include "lockstep/sync_batch_norm.h"
 #include "parallel/replica.h"
 
 namespace lockstep {
@@ -43,16 +44,29 @@ at::Tensor mse_loss(const at::Tensor& outputs, const at::Tensor& targets) {
 void Model::bind(const std::shared_ptr<Module>& module) {
   parameters = [module] { return defined(module->named_parameters()); };
   buffers = [module] { return defined(module->named_buffers()); };
-  in_eval_mode = [module](const std::function<void()>& body) {
-    std::vector<std::pair<Module*, bool>> modes;
-    module->apply([&](Module& part) { modes.emplace_back(&part, part.is_training()); });
-    // train() recurses, and parents come before their children.
-    const auto restore = c10::make_scope_exit([&] {
-      for (const auto& [part, training] : modes) part->train(training);
-    });
-    module->eval();
-    body();
+  modules = [module] {
+    std::vector<Module*> parts;
+    module->apply([&](Module& part) { parts.push_back(&part); });
+    return parts;
   };
+}
+
+void Model::in_eval_mode(const std::function<void()>& body) const {
+  std::vector<std::pair<Module*, bool>> modes;
+  for (Module* part : modules()) modes.emplace_back(part, part->is_training());
+  // train() recurses, and parents come before their children.
+  const auto restore = c10::make_scope_exit([&] {
+    for (const auto& [part, training] : modes) part->train(training);
+  });
+  modes[0].first->eval();
+  body();
+}
+
+bool Model::communicates() const {
+  return std::ranges::any_of(modules(), [](const Module* part) {
+    const auto* norm = dynamic_cast<const SyncBatchNormImpl*>(part);
+    return norm != nullptr && norm->communicates();
+  });
 }
 
 NamedTensors Model::state() const {

@@ -35,6 +35,13 @@ InputError converted(const std::string& name) {
       name)};
 }
 
+InputError changed(const std::string& name) {
+  return InputError{
+      fmt::format("the model's parameters have changed since it was wrapped, from {} on: call refresh() "
+                  "on every rank after adding or replacing one",
+                  name)};
+}
+
 // Converting a parameter gives it a new accumulator, without our hook. This hook is on the tensor, and stays.
 struct ConversionGuard : autograd::FunctionPreHook {
   ConversionGuard(std::string name, at::Tensor parameter)
@@ -162,12 +169,7 @@ void Replica::refresh(bool may_adopt) {
   const auto same = [](const auto& a, const auto& b) { return a.second.is_same(b.second); };
   const auto [now, before] = std::ranges::mismatch(parameters, listed_, same);
   if (now != parameters.end() || before != listed_.end()) {
-    if (!may_adopt) {
-      throw InputError(
-          fmt::format("the model's parameters have changed since it was wrapped, from {} on: call refresh() "
-                      "on every rank after adding or replacing one",
-                      (now != parameters.end() ? now : before)->first));
-    }
+    if (!may_adopt) throw changed((now != parameters.end() ? now : before)->first);
     adopt(parameters);
     listed_ = std::move(parameters);
   }
@@ -187,6 +189,18 @@ void Replica::refresh(bool may_adopt) {
     }
   }
   if (!unfrozen.empty()) give_slots(unfrozen);
+}
+
+void Replica::refuse_strangers() const {
+  for (const auto& [name, parameter] : model_.parameters()) {
+    if (!knows(parameter) && parameter.grad().defined()) throw changed(name);
+  }
+}
+
+void Replica::require_joinable() const {
+  if (!model_.communicates()) return;
+  throw InputError(
+      "join cannot stand in for a SyncBatchNorm: give a rank that has run out empty batches instead");
 }
 
 void Replica::adopt(const NamedTensors& parameters) {

@@ -31,6 +31,10 @@ class Replica {
   void refresh() { refresh(true); }
   /// The same once forward has run, when it is too late for a new parameter: that is an error.
   void refresh_in_backward() { refresh(false); }
+  /// Throws that error if a new parameter has a gradient. Never communicates.
+  void refuse_strangers() const;
+  /// Throws unless a rank may stop running the model while the others go on.
+  void require_joinable() const;
 
   bool knows(const at::Tensor& parameter) const { return tracked_.contains(parameter.unsafeGetTensorImpl()); }
   /// Null if the parameter has never been trainable.

@@ -15,14 +15,16 @@ namespace {
 // What ranks tell each other before an update, summed in one all-reduce.
 class Census {
  public:
-  Census(size_t slots, int ranks) : values_(2 + slots + ranks), slots_(slots) {}
+  Census(size_t slots, int ranks) : values_(2 + slots + 2 * ranks), slots_(slots), ranks_(ranks) {}
 
   double& samples() { return values_[0]; }
   double& fingerprint() { return values_[1]; }
   // For each slot, how many ranks have a gradient. NaN if one of those is not finite.
   std::span<double> users() { return std::span(values_).subspan(2, slots_); }
   // For each rank, whether its loss was not finite.
-  std::span<double> bad_losses() { return std::span(values_).subspan(2 + slots_); }
+  std::span<double> bad_losses() { return std::span(values_).subspan(2 + slots_, ranks_); }
+  // For each rank, whether it has made calls since the last update. One that has joined has not.
+  std::span<double> active() { return std::span(values_).last(ranks_); }
 
   void sum_over(const Group& group) {
     group.all_reduce(at::from_blob(values_.data(), {std::ssize(values_)}, at::kDouble));
@@ -30,7 +32,7 @@ class Census {
 
  private:
   std::vector<double> values_;
-  size_t slots_;
+  size_t slots_, ranks_;
 };
 
 TrainStepOptions validated(const TrainStepOptions& options) {
@@ -54,11 +56,12 @@ class TrainStep::Impl {
        const TrainStepOptions& options)
       : options_(validated(options)),
         optimizer_(optimizer),
-        fused_(dynamic_cast<optim::Optimizer*>(&optimizer)),
+        own_(dynamic_cast<optim::Optimizer*>(&optimizer)),
+        fused_(options.comm_hook ? nullptr : own_),
         loss_(std::move(loss)),
         replica_(group, model, {.bytes = options.bucket_bytes, .hold_weights = fused_ != nullptr},
                  [this](const at::Tensor& parameter) { on_gradient(parameter); }) {
-    if (fused_ != nullptr) fused_->gather_state();  // an earlier TrainStep may have cut it differently
+    if (own_ != nullptr) own_->gather_state();  // an earlier TrainStep may have cut it differently
     check_optimizer();
   }
 
@@ -80,39 +83,30 @@ class TrainStep::Impl {
     check_optimizer();
     if (calls_ == 0) replica_.drop_gradients();
     outputs = at::Tensor();
-    at::Tensor loss = count == 0 ? at::zeros({}) : accumulate(count, mean_loss);
+    at::Tensor loss =
+        count == 0 && !replica_.model().communicates() ? at::zeros({}) : accumulate(count, mean_loss);
     replica_.accumulating = true;
     if (++calls_ == options_.accumulate) flush();
     return loss;
   }
 
   void flush() {
-    if (calls_ == 0) return;
-    const auto start_afresh = c10::make_scope_exit([&] { forget_calls(); });
-    const at::NoGradGuard no_grad;
-    const auto members = fused_ != nullptr ? optim::members_of(*fused_) : std::vector<optim::Member>();
-    Census census = take_census();
-    if (census.samples() == 0) return;
+    if (calls_ > 0) update();
+  }
 
-    double scale = 1 / census.samples();
-    if (fused_ == nullptr) {
-      for (const auto& bucket : replica_.buckets().all()) group().all_reduce(bucket.gradients);
-    } else if (options_.max_grad_norm) {
-      step::reduce_to_shards(replica_);
+  void join(const std::function<void()>& after_update) {
+    replica_.require_joinable();
+    while (true) {
+      const bool own_batches = calls_ > 0;
+      if (!own_batches) replica_.drop_gradients();
+      try {
+        if (!update()) return;
+      } catch (const NonFiniteError&) {
+        if (own_batches) throw;
+        continue;  // the ranks that have batches have the error too, and decide whether to go on
+      }
+      if (after_update) after_update();
     }
-    if (options_.max_grad_norm) {
-      grad_norm = scale * step::norm_of_shards(replica_);
-      scale *= std::min(1.0, *options_.max_grad_norm / (*grad_norm + 1e-6));  // as clip_grad_norm_ does
-    }
-    if (fused_ != nullptr) {
-      step::update_shards(replica_, *fused_, members, census.users(), scale,
-                          options_.max_grad_norm.has_value());
-    } else {
-      for (const auto& bucket : replica_.buckets().all()) bucket.gradients.mul_(scale);
-      for (const auto* slot : replica_.buckets().slots()) slot->expose(census.users()[slot->index] > 0);
-      optimizer_.step();
-    }
-    if (options_.broadcast_buffers) replica_.broadcast_buffers();
   }
 
   bool accumulating() const { return replica_.accumulating; }
@@ -122,6 +116,40 @@ class TrainStep::Impl {
 
  private:
   const Group& group() const { return replica_.group(); }
+
+  // Returns whether any rank had made calls.
+  bool update() {
+    const auto start_afresh = c10::make_scope_exit([&] { forget_calls(); });
+    const at::NoGradGuard no_grad;
+    const auto members = fused_ != nullptr ? optim::members_of(*fused_) : std::vector<optim::Member>();
+    Census census = take_census();
+    const auto first_active = std::ranges::find(census.active(), 1) - census.active().begin();
+    if (census.samples() == 0) return first_active < group().size();
+
+    double scale = 1 / census.samples();
+    const bool reduced = options_.max_grad_norm.has_value();
+    if (options_.comm_hook) {
+      for (const auto& bucket : replica_.buckets().all()) options_.comm_hook(group(), bucket.gradients);
+      scale *= group().size();
+    } else if (fused_ == nullptr) {
+      for (const auto& bucket : replica_.buckets().all()) group().all_reduce(bucket.gradients);
+    } else if (reduced) {
+      step::reduce_to_shards(replica_);
+    }
+    if (options_.max_grad_norm) {
+      grad_norm = scale * step::norm_of_shards(replica_);
+      scale *= std::min(1.0, *options_.max_grad_norm / (*grad_norm + 1e-6));  // as clip_grad_norm_ does
+    }
+    if (fused_ != nullptr) {
+      step::update_shards(replica_, *fused_, members, census.users(), scale, reduced);
+    } else {
+      for (const auto& bucket : replica_.buckets().all()) bucket.gradients.mul_(scale);
+      for (const auto* slot : replica_.buckets().slots()) slot->expose(census.users()[slot->index] > 0);
+      optimizer_.step();
+    }
+    if (options_.broadcast_buffers) replica_.broadcast_buffers(first_active);
+    return true;
+  }
 
   // Moving each gradient at once finds it in the cache, and frees its memory for the rest of backward.
   void on_gradient(const at::Tensor& parameter) const {
@@ -152,6 +180,7 @@ class TrainStep::Impl {
       forget_calls();  // their sums now hold a part of this one
       throw;
     }
+    if (count == 0) return at::zeros({});  // the mean of nothing is not a number
     samples_ += count;
     loss_is_finite_ &= std::isfinite(loss.item<double>());
     return loss.detach();
@@ -167,8 +196,9 @@ class TrainStep::Impl {
       const bool finite = std::isfinite(parallel::sum_of_squares(slot->gradient));
       census.users()[slot->index] = finite ? 1 : NAN;
     }
+    census.active()[group().rank()] = calls_ > 0;
     census.bad_losses()[group().rank()] = !loss_is_finite_;
-    const double fingerprint = fused_ != nullptr ? optim::fingerprint(*fused_) : 0;
+    const double fingerprint = own_ != nullptr ? optim::fingerprint(*own_) : 0;
     census.fingerprint() = fingerprint;
     census.samples() = static_cast<double>(samples_);
     census.sum_over(group());
@@ -197,6 +227,9 @@ class TrainStep::Impl {
 
   TrainStepOptions options_;
   torch::optim::Optimizer& optimizer_;
+  optim::Optimizer* own_;
+  // Null with a hook too: that gives every rank the whole gradient, and sending weights would undo its
+  // saving.
   optim::Optimizer* fused_;
   Loss loss_;
   parallel::Replica replica_;
@@ -223,6 +256,7 @@ at::Tensor TrainStep::operator()(int64_t count, const std::function<at::Tensor()
 }
 
 void TrainStep::flush() { impl_->flush(); }
+void TrainStep::join(const std::function<void()>& after_update) { impl_->join(after_update); }
 bool TrainStep::accumulating() const { return impl_->accumulating(); }
 const at::Tensor& TrainStep::outputs() const { return impl_->outputs; }
 std::optional<double> TrainStep::grad_norm() const { return impl_->grad_norm; }

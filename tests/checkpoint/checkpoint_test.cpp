@@ -247,7 +247,7 @@ TEST_F(Checkpoints, AnyDamageIsReportedAndKeptAndTheOneBeforeIsUsed) {
   const at::Tensor expected = unbroken(1);
   Training run({}, folder);
   run.run(1, {1});
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   size_t kept = 0;
   for (const char* file : {"manifest.json", "model.safetensors", "optimizer.safetensors", "ranks.safetensors",
                            "values.safetensors"}) {

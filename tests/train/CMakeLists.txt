@@ -1,3 +1,19 @@
 lockstep_core_test(block_cache_test block_cache_test.cpp)
-lockstep_test(train_test data_test.cpp ddp_test.cpp equivalence_test.cpp optim_test.cpp storage_test.cpp
-              train_step_test.cpp)
+lockstep_test(train_test data_parallel_test.cpp data_test.cpp ddp_test.cpp equivalence_test.cpp extras_test.cpp
+              optim_test.cpp storage_test.cpp train_step_test.cpp)
+
+set(snippets "")
+foreach(page training checkpoints)
+  set(path ${PROJECT_SOURCE_DIR}/docs/${page}.md)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(READ ${path} rest)
+  while(rest MATCHES "```cpp\n([^`]*)```(.*)")
+    string(APPEND snippets "{\n${CMAKE_MATCH_1}}\n")
+    set(rest "${CMAKE_MATCH_2}")
+  endwhile()
+endforeach()
+configure_file(manual.cpp.in manual.cpp @ONLY)
+add_library(manual_snippets OBJECT ${CMAKE_CURRENT_BINARY_DIR}/manual.cpp)
+target_link_libraries(manual_snippets PRIVATE lockstep GTest::gmock)
+target_compile_options(manual_snippets PRIVATE -O0)
+target_precompile_headers(manual_snippets REUSE_FROM test_support)

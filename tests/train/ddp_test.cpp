@@ -115,6 +115,56 @@ TEST_P(Ddp, ARankThatSkipsABackwardPassIsNamed) {
   });
 }
 
+TEST_P(Ddp, ARankThatSkipsALoadersBatchIsNamedEvenWithNoForwardPass) {
+  run_ranks(2, [](const Group& world) {
+    auto model = mlp();
+    const DistributedDataParallel ddp(world, model, options());
+    int step = -1;
+    const auto train = [&] {
+      for (const auto& batch : Loader(world, {samples(20, 0).inputs, samples(20, 0).targets}, {})) {
+        if (++step == 1 || (step == 3 && world.rank() == 0)) continue;  // the first by all, which is fine
+        loss_on(model, batch).backward();
+      }
+    };
+    EXPECT_THAT(error_of(train), HasSubstr("rank 0 skipped a backward pass: it is at step 4 of its loader"));
+  });
+}
+
+TEST_P(Ddp, GraphsThatOneRankDropsAreNoErrorInACorrectProgram) {
+  run_ranks(2, [](const Group& world) {
+    auto model = mlp();
+    const DistributedDataParallel ddp(world, model, options());
+    const auto evaluate_with_gradients = [&](int rank, int batches) {
+      for (int i = 0; i < batches && world.rank() == rank; ++i) loss_on(model, samples(4, i));
+    };
+    int step = 0;
+    for (const auto& batch : Loader(world, {samples(8, 0).inputs, samples(8, 0).targets}, {})) {
+      evaluate_with_gradients(step++ % 2, 1);
+      EXPECT_NO_THROW(loss_on(model, batch).backward());
+    }
+    for (const auto& [rank, batches] : {std::pair(0, 1), {0, 5}, {1, 5}}) {
+      evaluate_with_gradients(rank, batches);
+      EXPECT_NO_THROW(loss_on(model, samples(4, 0)).backward());
+    }
+  });
+}
+
+TEST_P(Ddp, AReplacedHeadIsReportedEvenIfNothingElseGetsAGradient) {
+  run_ranks(2, [](const Group& world) {
+    Branches model;
+    DistributedDataParallel ddp(world, model, options());
+    for (const at::Tensor& parameter : model.parameters()) parameter.set_requires_grad(false);
+    model.left = model.replace_module("left", torch::nn::Linear(5, 2));
+    model.left->to(at::kDouble);
+    at::ones(1).requires_grad_().sum().backward();  // no concern of this model's
+    const auto backward = [&] { model.run(samples(4, world.rank()).inputs, true).sum().backward(); };
+    EXPECT_THAT(error_of(backward), AllOf(HasSubstr("left.weight"), HasSubstr("refresh()")));
+    ddp.refresh();
+    backward();
+    EXPECT_TRUE(same_on_all_ranks(world, gradients(model)));
+  });
+}
+
 TEST_P(Ddp, ARankThatRunsOutOfBatchesIsNamed) {
   run_ranks(2, [](const Group& world) {
     auto model = mlp();
