@@ -3,7 +3,9 @@
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <fmt/format.h>
-#include <torch/utils.h>
+#include <fmt/ranges.h>
+
+#include <set>
 
 #include "checkpoint/weights.h"
 #include "parallel/replica.h"
@@ -74,6 +76,15 @@ constexpr const char* kRandomName = "random.cpu";
 void require_equal(std::string_view what, const json& stored, const json& own) {
   if (stored != own)
     throw InputError(fmt::format("its {} is {}, but this run's is {}", what, stored.dump(), own.dump()));
+}
+
+void require_identity(Metadata stored, const Metadata& own) {
+  std::vector<std::string> differences;
+  for (const auto& [name, fact] : own) {
+    if (stored[name] != fact)
+      differences.push_back(fmt::format("its {} is '{}', but this run's is '{}'", name, stored[name], fact));
+  }
+  if (!differences.empty()) throw InputError(fmt::to_string(fmt::join(differences, "; ")));
 }
 
 void plan_optimizers(const Contents& contents, const TrainingState& state, Steps& steps) {
@@ -213,8 +224,7 @@ Contents Snapshot::gather(const Group& group) && {
 
 std::function<void()> plan_restore(const Contents& contents, TrainingState& state, const Group& group) {
   const json& manifest = contents.manifest;
-  for (const auto& [name, fact] : state.identity)
-    require_equal(name, manifest.at("identity").value(name, json()), fact);
+  require_identity(manifest.at("identity").get<Metadata>(), state.identity);
   Steps steps = {plan_load(state.model, contents.files.at(kModelFile))};
   plan_optimizers(contents, state, steps);
   require_equal("number of schedulers", manifest.at("schedulers").size(), state.schedulers.size());

@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from support.jobs import PATIENCE, clean_environment, eventually
 
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
-CNN = "mnist-cnn --epochs 3 --batch-size 4"  # on 2 ranks, 3 x 63 steps
+CNN = "mnist-cnn --epochs 3 --batch-size 1"  # on 2 ranks, 3 x 251 steps
 
 
 def write_data(folder, samples):
@@ -137,12 +137,12 @@ def test_each_signal_saves_at_an_agreed_step(train, unbroken, tmp_path):
 
 def test_a_run_goes_on_from_before_a_damaged_checkpoint_and_refuses_another_run(train, unbroken, tmp_path):
     out, flags = tmp_path / "out", "--nproc 2 --out out --resume"
-    train(f"mnist-cnn --epochs 2 --batch-size 4 {flags}").succeeds()
+    train(f"mnist-cnn --epochs 2 --batch-size 1 {flags}").succeeds()
     before = results(out)
     other = write_data(tmp_path / "other", 501)
     (other / "train-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 0x801, 501) + bytes(501))
     for wrong, message in (
-        ("mnist-mlp", 'its model is "mnist-cnn", but this run\'s is "mnist-mlp"'),
+        ("mnist-mlp", "its model is 'mnist-cnn', but this run's is 'mnist-mlp'"),
         ("mnist-cnn --data other", "its data set is"),
         ("mnist-cnn --precision bf16", "its --precision is"),
     ):
@@ -151,8 +151,8 @@ def test_a_run_goes_on_from_before_a_damaged_checkpoint_and_refuses_another_run(
 
     os.truncate(saved(out)[-1] / "optimizer.safetensors", 1000)
     output = train(f"{CNN} {flags}").succeeds()
-    assert "step-000000126 is damaged" in output and "Resuming from step 63" in output
-    assert (out / "checkpoints/step-000000126.damaged/model.safetensors").exists()
+    assert "step-000000502 is damaged" in output and "Resuming from step 251" in output
+    assert (out / "checkpoints/step-000000502.damaged/model.safetensors").exists()
     assert results(out) == results(unbroken)
 
     # As if it had been killed between its last checkpoint and its results.
@@ -184,12 +184,12 @@ def test_an_elastic_job_that_loses_a_host_takes_each_sample_once(jobs, hosts, tr
 
 def test_python_reads_a_checkpoint_and_we_resume_from_the_files_it_writes(train, unbroken, tmp_path):
     out, flags = tmp_path / "out", "--nproc 2 --out out --resume"
-    train(f"mnist-cnn --epochs 2 --batch-size 4 {flags}").succeeds()
+    train(f"mnist-cnn --epochs 2 --batch-size 1 {flags}").succeeds()
     checkpoint = saved(out)[-1]
     text = (checkpoint / "manifest.json").read_text()
     manifest = json.loads(text)
     assert manifest.pop("crc32") == f"{zlib.crc32(text.partition(chr(10))[2].encode()):08x}"
-    assert (manifest["version"], manifest["step"], manifest["loader"]["epoch"]) == (1, 126, 2)
+    assert (manifest["version"], manifest["step"], manifest["loader"]["epoch"]) == (1, 502, 2)
     weights = load_file(out / "model.safetensors")
     torch.testing.assert_close(load_file(checkpoint / "model.safetensors"), weights, rtol=0, atol=0)
     moments = load_file(checkpoint / "optimizer.safetensors")
@@ -205,7 +205,7 @@ def test_python_reads_a_checkpoint_and_we_resume_from_the_files_it_writes(train,
         entry.update(bytes=len(content), crc32=f"{zlib.crc32(content):08x}")
     rest = json.dumps(manifest)[1:]
     (checkpoint / "manifest.json").write_text(f'{{"crc32": "{zlib.crc32(rest.encode()):08x}",\n{rest}')
-    assert "Resuming from step 126" in train(f"{CNN} {flags}").succeeds()
+    assert "Resuming from step 502" in train(f"{CNN} {flags}").succeeds()
     assert results(out) == results(unbroken)
 
 
