@@ -74,6 +74,12 @@ bool is_hub_name(const std::string& name) {
 
 }  // namespace
 
+#ifdef LOCKSTEP_NO_DOWNLOADS
+void data::transfer(const std::string& url, const fs::path& path, const std::string& /*digest*/) {
+  throw InputError(fmt::format("this Lockstep was built without libcurl: save {} as {}", url, path.string()));
+}
+#endif
+
 void download(const std::string& url, const fs::path& path, const std::string& digest) {
   if (is_there(path)) return;
   const fs::path folder = fs::absolute(path).parent_path();

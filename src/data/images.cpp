@@ -146,7 +146,9 @@ Splits open_image_folder(const std::filesystem::path& folder, const OpenOptions&
   Listing listing = trained ? list_for_evaluation(folder, trained->class_names, trained->fingerprint)
                             : list_for_training(folder);
   const int64_t classes = std::ssize(listing.class_names);
-  if (classes > options.classes.value_or(classes))
+  // Without names, only their order can match folders to a model's classes.
+  const bool must_match = trained && trained->class_names.empty();
+  if (options.classes && (must_match ? classes != *options.classes : classes > *options.classes))
     throw InputError(
         fmt::format("{} has {} classes, but the model has {}", folder.string(), classes, *options.classes));
 

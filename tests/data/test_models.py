@@ -124,6 +124,7 @@ def test_fine_tunes_a_folder_and_then_needs_only_the_weights(jobs, lockstep, clo
 
     for flags, message in (
         ("eval resnet34 --weights out", 'holds a "resnet18"'),
+        (f"eval resnet18 --weights start.safetensors --data {clothes}", "2 classes, but the model has 1000"),
         ("predict --weights start.safetensors x.png", "does not say which model"),
         ("predict --weights out out/metrics.jsonl", "metrics.jsonl: it is neither JPEG nor PNG"),
         (f"train resnet34 --pretrained out --data {clothes}", "does not fit the model"),
