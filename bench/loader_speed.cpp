@@ -1,5 +1,7 @@
 // Lockstep's side of bench/loader.py: loader_speed FOLDER SIDE CACHE_MIB SECONDS
 
+#include <fmt/format.h>
+
 #include <chrono>
 
 #include "lockstep/lockstep.h"

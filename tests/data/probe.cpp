@@ -3,6 +3,8 @@
 //     data_probe open FOLDER OUT RESIZE SIZE CACHE_BYTES    writes every sample to OUT<rank>
 //     data_probe download URL PATH DIGEST
 
+#include <fmt/ranges.h>
+
 #include "lockstep/lockstep.h"
 
 namespace {

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torchvision import transforms
@@ -18,7 +19,9 @@ sys.path.append(str(Path(__file__).parents[2] / "bench" / "peers"))
 from workloads import WORKLOADS, Gpt, next_token_loss, resnet
 
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+RECIPE = WORKLOADS["resnet18"]
 TIMM = "timm/resnet18.a1_in1k"
+SMALL = transforms.Compose([transforms.ToTensor(), transforms.Normalize(RECIPE.mean, RECIPE.std)])
 PHOTO = transforms.Compose(
     [transforms.ToTensor(), transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
 )
@@ -104,10 +107,7 @@ def test_fine_tunes_a_folder_and_then_needs_only_the_weights(jobs, lockstep, clo
 
     [held_out], _ = lockstep("eval --weights out --nproc 2 --data", clothes)
     assert held_out == pytest.approx({key: epoch[key] for key in held_out}, rel=1e-4)
-    work = WORKLOADS["resnet18"]
-    files = ImageFolder(
-        clothes, transforms.Compose([transforms.ToTensor(), transforms.Normalize(work.mean, work.std)])
-    )
+    files = ImageFolder(clothes, SMALL)
     expected = twin(torch.stack([image for image, _ in files])).detach()
     predictions, _ = lockstep("predict --weights out", *(path for path, _ in files.samples))
     torch.testing.assert_close(
@@ -131,6 +131,27 @@ def test_fine_tunes_a_folder_and_then_needs_only_the_weights(jobs, lockstep, clo
         ("train resnet18 --device cuda", "CPU only"),
     ):
         assert message in jobs.start(jobs.command, *flags.split()).fails(2)
+
+
+def test_resnet18_takes_the_steps_of_its_twin(lockstep, clothes, tmp_path):
+    (tmp_path / "data").mkdir()
+    for split in ("train", "val"):
+        (tmp_path / "data" / split).symlink_to(clothes)
+    torch.manual_seed(0)
+    twin = resnet(18, 2)
+    save_file(twin.state_dict(), tmp_path / "start.safetensors")
+    epochs, _ = lockstep(
+        "train resnet18 --data data --pretrained start.safetensors --epochs 2 --no-augment --lr 1e-5"
+    )
+    inputs, targets = torch.utils.data.default_collate(list(ImageFolder(clothes, SMALL)))
+    optimizer = RECIPE.optimizer(twin.parameters(), lr=1e-5)
+    for epoch in epochs:
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(twin.train()(inputs), targets)).backward()
+        optimizer.step()
+        expected = loss.item(), F.cross_entropy(twin.eval()(inputs), targets).item()
+        assert (epoch["train_loss"], epoch["valid_loss"]) == pytest.approx(expected, rel=5e-3)
+    assert epochs[1]["train_loss"] < 0.9 * epochs[0]["train_loss"]
 
 
 def test_gpt_learns_a_files_bytes_and_scores_as_its_twin(jobs, lockstep, tmp_path):

@@ -1,6 +1,7 @@
 #include "model_card.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 
