@@ -203,7 +203,9 @@ void Host::step_aside() {
   next_try = Clock::now() + std::chrono::milliseconds(2);
 
   cpu_set_t allowed{}, free{};
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0 || CPU_COUNT(&allowed) < seats()) return;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  is_crowded_ = CPU_COUNT(&allowed) < seats();
+  if (is_crowded_) return;
   CPU_AND(&taken, &taken, &allowed);
   CPU_XOR(&free, &taken, &allowed);
   // The peer runs as soon as this thread moves, and must not follow it.

@@ -87,6 +87,9 @@ class Host {
   /// false.
   bool pull(int seat, const std::byte* address, const kernels::Buffer& output, std::span<std::byte> scratch);
 
+  /// Whether this rank has found that it must share a core with a peer.
+  bool is_crowded() const { return is_crowded_; }
+
   bool has_failed() const { return failed_->load(std::memory_order_acquire) != 0; }
   /// These fail the group, unless it had failed before, and return or throw its first failure. `report` tells
   /// this host's ranks, and the others tell all.
@@ -133,6 +136,7 @@ class Host {
   std::atomic<int>* failed_;
   std::mutex reporting_;
   Call collective_;
+  std::atomic<bool> is_crowded_ = false;
   /// Random, so that a peer can tell this process from another with its id.
   const uint64_t token_;
   std::vector<bool> is_identified_;

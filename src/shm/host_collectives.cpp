@@ -15,8 +15,7 @@ constexpr size_t kOneShotBytes = size_t{32} << 10;
 /// Below this, copying is cheaper than the closing round that reading a peer's own tensor needs.
 constexpr size_t kDirectBytes = size_t{4} << 10;
 
-/// From this many chunks on, the kernel's one copy between processes beats the two of staging, if the pages
-/// are huge. With small ones, pinning them costs more than the second copy.
+/// Below this many chunks, the system call that pulls a buffer costs more than it saves.
 constexpr size_t kPullChunks = 2;
 /// About what stays in the last cache beside a peer's copy.
 constexpr size_t kCachedChunks = 32;
@@ -168,15 +167,25 @@ uint8_t HostCollectives::stage(const Flow& flow, size_t offset) {
   return flags;
 }
 
+/// Whether the kernel's one copy between processes would beat the two of staging.
+bool HostCollectives::is_worth_pulling(const Flow& flow, size_t longest) const {
+  if (!can_pull_ || longest < kPullChunks * chunk_) return false;
+  // Ranks that share cores take turns at every round, and pulling needs only two.
+  if (host_.is_crowded()) return true;
+  // A sender with nothing to take in has time to stage, which spares its reader the trips to main memory.
+  const bool is_idle = flow.longest_incoming == 0 && longest > kCachedChunks * chunk_;
+  // Several ranks that pull the same pages queue for the kernel's locks.
+  const bool is_common = flow.outgoing.size() == 1 && seats_ > 2;
+  // Pinning small pages costs more than the second copy.
+  return has_huge_pages && !is_idle && !is_common;
+}
+
 /// If its peers can read all that this rank sends where it lies, writes the addresses to its cells.
 bool HostCollectives::offer_addresses(const Flow& flow) {
   size_t longest = 0;
   for (const Buffer& buffer : flow.outgoing) longest = std::max(longest, buffer.size());
   if (flow.reach == Reach::None || longest < std::min(kDirectBytes, chunk_)) return false;
-  // A sender with nothing to take in has time to stage, which spares its reader the trips to main memory.
-  const bool is_idle = flow.longest_incoming == 0 && longest > kCachedChunks * chunk_;
-  const bool may_be_private = flow.reach == Reach::Private && longest >= kPullChunks * chunk_ && !is_idle &&
-                              can_pull_ && has_huge_pages;
+  const bool may_be_private = flow.reach == Reach::Private && is_worth_pulling(flow, longest);
   return std::ranges::all_of(pairs_, [&](const Pair& pair) {
     const Buffer& buffer = flow.to(pair.seat);
     const auto offset = buffer.empty() ? 0 : heap_.offset_of(buffer);
@@ -310,10 +319,8 @@ void HostCollectives::all_gather(const Call& call, Buffers outputs, const Buffer
 void HostCollectives::all_to_all(const Call& call, Buffers outputs, Buffers inputs) {
   size_t longest = 0;
   for (const Buffer& output : outputs) longest = std::max(longest, output.size());
-  // Several ranks that pull the same pages queue for the kernel's locks.
-  const bool is_common = inputs.size() == 1 && seats_ > 2;
-  const Flow flow{inputs, longest, inputs.size() == 1 ? chunk_ : lane_,
-                  is_common ? Reach::Heap : Reach::Private};
+
+  const Flow flow{inputs, longest, inputs.size() == 1 ? chunk_ : lane_, Reach::Private};
   const auto copy_own = [&](size_t offset) {
     const Buffer output = outputs[me_].slice(offset, flow.piece_bytes);
     if (!output.empty()) output.write(flow.to(me_).slice(offset, flow.piece_bytes).packed(scratch_.data()));

@@ -38,6 +38,7 @@ class HostCollectives final : public Collectives {
   std::byte* common_lane(int seat, uint32_t round) const;
   uint8_t meet(const Call& call, uint8_t flags, size_t expected_bytes = 0);
   uint8_t stage(const Flow& flow, size_t offset);
+  bool is_worth_pulling(const Flow& flow, size_t longest) const;
   bool offer_addresses(const Flow& flow);
   uint8_t open(const Call& call, const Flow& flow);
   uint8_t close(uint8_t flags);
