@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import struct
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support.jobs import PATIENCE, clean_environment, eventually
@@ -160,6 +162,26 @@ def test_a_run_goes_on_from_before_a_damaged_checkpoint_and_refuses_another_run(
     os.truncate(out / "metrics.jsonl", (out / "metrics.jsonl").stat().st_size - 9)
     train(f"{CNN} {flags}").succeeds()
     assert results(out) == results(unbroken)
+
+
+def test_a_resnet_on_streamed_and_augmented_photos_resumes_in_mid_epoch(train, tmp_path):
+    chance = random.Random(2)
+    for number in range(40):
+        path = tmp_path / f"photos/{number % 2}/{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.frombytes("RGB", (50, 40), chance.randbytes(6000)).save(path)
+    flags = (
+        "resnet18 --data photos --image-size 32 --cache-mib 0 --nproc 2 --batch-size 2 --epochs 1 --resume"
+    )
+    train(f"{flags} --out out --checkpoint-every 5").succeeds()
+    expected = results(tmp_path / "out")
+    first, *later = saved(tmp_path / "out")
+    for checkpoint in later:
+        shutil.rmtree(checkpoint)
+    assert first.name == "step-000000005"
+    assert "Resuming from step 5" in train(f"{flags} --out out").succeeds()
+    assert results(tmp_path / "out") == expected
+    shutil.rmtree(tmp_path / "out")  # half a gigabyte
 
 
 def test_an_elastic_job_that_loses_a_host_takes_each_sample_once(jobs, hosts, train, tmp_path):
