@@ -14,6 +14,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormIm
   SyncBatchNormImpl(Group group, const torch::nn::BatchNormOptions& options)
       : BatchNormImplBase(options), group_(std::move(group)) {}
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): no module's forward() is virtual
   at::Tensor forward(const at::Tensor& input);
   /// Whether forward() would communicate now.
   bool communicates() const { return is_training() && group_.size() > 1; }

@@ -125,7 +125,8 @@ void plan_values(const Contents& contents, const TrainingState& state, Steps& st
   const std::map<std::string, at::Tensor> stored(file.begin(), file.end());
   for (const auto& [name, value] : state.values) {
     if (!stored.contains(name)) throw InputError(fmt::format("it has no value {:?}", name));
-    const at::Tensor source = stored.at(name), target = view_of(value);
+    const at::Tensor& source = stored.at(name);
+    const at::Tensor target = view_of(value);
     auto* const* text = std::get_if<std::string*>(&value);
     if (source.dtype() != target.dtype() || (text == nullptr && source.sizes() != target.sizes()))
       throw InputError(fmt::format("its value {:?} has another type or shape", name));

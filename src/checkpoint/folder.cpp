@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 #include <zlib.h>
 
-#include <cinttypes>
+#include <charconv>
 
 #include "checkpoint/atomic_file.h"
 #include "lockstep/file_lock.h"
@@ -19,13 +19,14 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr int kVersion = 1;
+constexpr std::string_view kPrefix = "step-";
 constexpr const char* kManifest = "manifest.json";
 constexpr const char* kPartial = ".partial";
 constexpr uint64_t kMostManifestBytes = 100'000'000;
 constexpr int kDeepestManifest = 32;
 
 std::string name_of(int64_t step, int64_t repeat) {
-  return fmt::format("step-{:09}{}", step, repeat > 1 ? fmt::format("-{}", repeat) : "");
+  return fmt::format("{}{:09}{}", kPrefix, step, repeat > 1 ? fmt::format("-{}", repeat) : "");
 }
 
 uLong extend_crc(uLong crc, std::string_view bytes) {
@@ -82,12 +83,13 @@ std::vector<Entry> list_checkpoints(const fs::path& folder) {
   std::vector<Entry> entries;
   if (!fs::is_directory(folder)) return entries;
   for (const auto& item : fs::directory_iterator(folder)) {
+    const std::string name = item.path().filename();
+    if (!name.starts_with(kPrefix)) continue;
     Entry entry{.path = item.path()};
-    const std::string name = entry.path.filename();
-    if (std::sscanf(name.c_str(), "step-%19" SCNd64 "-%9" SCNd64, &entry.step, &entry.repeat) >= 1 &&
-        name == name_of(entry.step, entry.repeat)) {
-      entries.push_back(std::move(entry));
-    }
+    const char* end = name.data() + name.size();
+    const char* rest = std::from_chars(name.data() + kPrefix.size(), end, entry.step).ptr;
+    if (rest != end) std::from_chars(rest + 1, end, entry.repeat);
+    if (name == name_of(entry.step, entry.repeat)) entries.push_back(std::move(entry));
   }
   std::ranges::sort(entries, std::greater(),
                     [](const Entry& entry) { return std::pair(entry.step, entry.repeat); });

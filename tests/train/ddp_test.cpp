@@ -122,7 +122,8 @@ TEST_P(Ddp, ARankThatSkipsALoadersBatchIsNamedEvenWithNoForwardPass) {
     int step = -1;
     const auto train = [&] {
       for (const auto& batch : Loader(world, {samples(20, 0).inputs, samples(20, 0).targets}, {})) {
-        if (++step == 1 || (step == 3 && world.rank() == 0)) continue;  // the first by all, which is fine
+        ++step;
+        if (step == 1 || (step == 3 && world.rank() == 0)) continue;  // the first by all, which is fine
         loss_on(model, batch).backward();
       }
     };

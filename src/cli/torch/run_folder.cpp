@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cinttypes>
+#include <charconv>
 #include <cstring>
 #include <fstream>
 #include <vector>
@@ -37,13 +37,20 @@ std::vector<fs::path> entries_like(const fs::path& folder, std::string_view star
   return found;
 }
 
+// The whole number that follows `start` in `text`, or 0.
+int number_after(std::string_view start, std::string_view text) {
+  int number = 0;
+  if (text.starts_with(start)) std::from_chars(text.data() + start.size(), text.data() + text.size(), number);
+  return number;
+}
+
 fs::path default_folder(const std::string& model, bool resume) {
   const auto numbered = [&](int64_t number) {
     return fs::path("runs") / fmt::format("{}-{}", model, number);
   };
   int64_t last = 0;
   for (const fs::path& path : entries_like("runs", model + '-')) {
-    const int number = std::atoi(path.filename().string().substr(model.size() + 1).c_str());
+    const int number = number_after(model + '-', path.filename().string());
     if (path == numbered(number)) last = std::max<int64_t>(last, number);
   }
   if (resume && last > 0) return numbered(last);
@@ -92,8 +99,7 @@ void RunFolder::keep_metrics_before(int64_t epoch) const {
   std::ifstream file(path_ / kMetrics);
   uintmax_t kept = 0;
   for (std::string line; std::getline(file, line) && !file.eof(); kept += line.size() + 1) {
-    int64_t number = 0;
-    if (std::sscanf(line.c_str(), R"({"epoch":%)" SCNd64, &number) == 1 && number >= epoch) break;
+    if (number_after(R"({"epoch":)", line) >= epoch) break;
   }
   fs::resize_file(path_ / kMetrics, kept);
 }
