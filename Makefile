@@ -26,10 +26,11 @@ train: build
 	@scripts/setup data
 	$(BUILD)/bin/lockstep train mnist-cnn --data "$(FASHION_MNIST)" --nproc 2 --epochs 1
 
+# Three tests run at once, as they spend much of their time waiting for timeouts and for each other.
 test:
 	$(call compile,build data test,ON)
-	@FASHION_MNIST="$(FASHION_MNIST)" $(WITH_TOOLS) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	@FASHION_MNIST="$(FASHION_MNIST)" LOCKSTEP_BUILD="$(abspath $(BUILD))" $(WITH_TOOLS) .venv/bin/python -m pytest -q
+	@FASHION_MNIST="$(FASHION_MNIST)" $(WITH_TOOLS) ctest --test-dir $(BUILD) --parallel 3 --output-on-failure --no-tests=error
+	@FASHION_MNIST="$(FASHION_MNIST)" LOCKSTEP_BUILD="$(abspath $(BUILD))" $(WITH_TOOLS) .venv/bin/python -m pytest -q -n 3
 
 # Builds the benchmarks' peers too. The benchmarks themselves are the scripts in bench/.
 bench:
