@@ -12,6 +12,7 @@ include(cmake/dependencies.cmake)
 add_library(lockstep_core SHARED)
 configure_file(cmake/version.h.in include/lockstep/version.h)
 target_include_directories(lockstep_core PUBLIC include ${PROJECT_BINARY_DIR}/include PRIVATE src)
+target_compile_features(lockstep_core PUBLIC cxx_std_20)
 target_link_libraries(lockstep_core PUBLIC Threads::Threads PRIVATE lockstep_fmt)
 
 add_library(lockstep SHARED)

@@ -14,6 +14,8 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
 endif()
 # The loops that gain from -O3 are in kernels/, which asks for it.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+# A parent project that names no build type still gets a fast library.
+add_compile_options($<$<CONFIG:>:-O2>)
 
 # -fPIC on programs too: one precompiled header can serve only targets with equal flags.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fPIC -fno-semantic-interposition)

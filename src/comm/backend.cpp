@@ -63,12 +63,13 @@ class BackendWork final : public c10d::Work {
         work_(std::move(work)),
         future_(std::move(future)) {}
 
-  bool isCompleted() override { return work_.is_completed(); }
+  bool isCompleted() override { return (future_ && future_->completed()) || work_.is_completed(); }
   bool isSuccess() const override { return !exception(); }
   int sourceRank() const override { return work_.source_rank(); }
   Tensors result() override { return results_; }
 
   std::exception_ptr exception() const override {
+    if (future_ && future_->completed()) return future_->exception_ptr();
     try {
       if (work_.is_completed()) work_.wait();
     } catch (...) {
@@ -78,9 +79,7 @@ class BackendWork final : public c10d::Work {
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
-    // A future's callback runs inside its task, where waiting for the task would never end.
-    if (!future_ || !future_->hasValue())
-      work_.wait(timeout > kNoTimeout ? std::optional(timeout) : std::nullopt);
+    work_.wait(timeout > kNoTimeout ? std::optional(timeout) : std::nullopt);
     synchronize();
     return true;
   }

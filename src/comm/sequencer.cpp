@@ -45,7 +45,10 @@ class Sequencer::Task final : public Work::State {
 
   void wait(std::optional<std::chrono::milliseconds> timeout) override {
     std::unique_lock lock(queue->mutex);
-    if (!done && queue->runner == std::this_thread::get_id()) {
+    if (queue->runner == std::this_thread::get_id() && ticket >= queue->serving && !done) {
+      // A future's callback runs at the end of the task that completes the future, and may wait for that
+      // task.
+      if (ticket == queue->serving) return;
       throw InputError("a background task cannot wait for work that comes after it");
     }
     queue->wait(lock, [this] { return done.load(); }, timeout);
