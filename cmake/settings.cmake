@@ -20,6 +20,9 @@ add_compile_options($<$<CONFIG:>:-O2>)
 # -fPIC on programs too: one precompiled header can serve only targets with equal flags.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fPIC -fno-semantic-interposition)
 
+# Unlike a RUNPATH, an RPATH also serves our libraries' own dependencies, which may lie beside them in a prefix.
+add_link_options(-Wl,--disable-new-dtags)
+
 find_program(CCACHE_PROGRAM ccache)
 if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER
