@@ -41,22 +41,28 @@ void Network::receive(Batch& batch, int rank, int tag, const Buffer& buffer) {
 
 void Network::finish(Batch& batch, const Purpose& purpose) {
   shm::Host::Vigil vigil = host_.vigil(purpose.message);
-  while (!batch.empty()) {
+  // Ticks spent on a transfer with a rank that has gone. One that the wire never ends must not wait for the
+  // deadline.
+  constexpr int kMostTicksInVain = 8;
+  for (int ticks_in_vain = 0; !batch.empty();) {
     const int rank = batch.back().rank;
     const Transfer::Result result = wait_a_tick(*batch.back().transfer);
     if (result == Transfer::Result::Done) {
       batch.pop_back();
+      ticks_in_vain = 0;
     } else if (is_closed_) {
       throw CommError("this rank has left the group");
-    } else if (result == Transfer::Result::Broken) {
+    } else if (result == Transfer::Result::Broken || ticks_in_vain >= kMostTicksInVain) {
       const auto state = peer_state_(rank, /*is_closed=*/true);
       host_.fail(host_.wording().departure(vigil.call, rank, state));
     } else {
       if (!purpose.is_background || host_.has_failed()) host_.tick(vigil);
+      const auto has_gone = [&](int peer) {
+        return shm::Status{peer_state_(peer, /*is_closed=*/false)}.is_gone();
+      };
+      ticks_in_vain += has_gone(rank);
       // A slow rank must not hide a dead one, so transfers with ranks that have gone come next.
-      std::ranges::partition(batch, [&](const Pending& pending) {
-        return !shm::Status{peer_state_(pending.rank, /*is_closed=*/false)}.is_gone();
-      });
+      std::ranges::partition(batch, [&](const Pending& pending) { return !has_gone(pending.rank); });
     }
   }
 }

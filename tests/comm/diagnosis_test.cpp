@@ -17,7 +17,14 @@ class Diagnosis : public ::testing::TestWithParam<Path> {
   static void expect_everywhere(const std::string& expected,
                                 const std::function<void(const Group&, int)>& call) {
     const auto body = [&](const Group& group) {
-      EXPECT_EQ(error_of([&] { call(group, group.rank()); }), expected);
+      const auto once_all_have_joined = [&] {
+        // A failure would otherwise reach a slow rank while it still forms the group.
+        const Tensor word = torch::ones({1});
+        for (int peer = 0; peer < group.size(); ++peer) group.send(word, peer, -1);
+        for (int peer = 0; peer < group.size(); ++peer) group.recv(word, peer, -1);
+        call(group, group.rank());
+      };
+      EXPECT_EQ(error_of(once_all_have_joined), expected);
       EXPECT_EQ(error_of([&] { group.barrier(); }), expected);
     };
     run_ranks(4, body, {.path = GetParam()});

@@ -173,7 +173,6 @@ TEST_P(Threads, FailAndLeaveWithWorkInFlight) {
       const bool is_odd_one = engine.rank() == 1;
       const auto unmatched =
           start(engine, Operation::Send, 1 - is_odd_one, std::make_shared<Numbers>(5000, 1, nullptr));
-      barrier();
       if (is_odd_one && cause == "has left the group") return;
       if (cause == "timed out") {
         engine.host().set_timeout(200ms);
