@@ -66,6 +66,11 @@ class Engine {
 
   void start(const shm::RequestPtr& request, bool will_wait);
   shm::Mailbox& mailbox() { return mailbox_; }
+  /// Holds on to `memory` until the engine's threads have ended.
+  void keep(std::shared_ptr<void> memory) {
+    const std::scoped_lock lock(keeping_);
+    kept_.push_back(std::move(memory));
+  }
 
  private:
   explicit Engine(Parts parts);
@@ -75,6 +80,8 @@ class Engine {
   const Topology topology_;
   const unsigned generation_;
   std::shared_ptr<Origin> origin_;
+  std::mutex keeping_;
+  std::vector<std::shared_ptr<void>> kept_;
   shm::Host host_;
   shm::Heap heap_;
   shm::HostCollectives local_;

@@ -135,7 +135,13 @@ shm::RequestPtr start_message(Engine& engine, Operation operation, const at::Ten
   request->call.count = tensor.numel();
   if (!will_wait) request->owner = std::make_shared<c10::Storage>(tensor.storage());
   engine.start(request, will_wait);
-  if (will_wait) engine.mailbox().wait(*request, std::nullopt);
+  try {
+    if (will_wait) engine.mailbox().wait(*request, std::nullopt);
+  } catch (...) {
+    // The request is still queued, and a late message may yet be written to its tensor.
+    engine.keep(std::make_shared<c10::Storage>(tensor.storage()));
+    throw;
+  }
   return request;
 }
 
