@@ -21,7 +21,7 @@ target_include_directories(lockstep PRIVATE src)
 target_link_libraries(lockstep PUBLIC lockstep_core)
 lockstep_use_torch(lockstep PUBLIC)
 
-foreach(layer support kernels shm cluster launch comm data parallel optim step checkpoint cli)
+foreach(layer support kernels compute replay shm cluster launch comm data parallel optim step checkpoint cli)
   add_subdirectory(src/${layer})
 endforeach()
 

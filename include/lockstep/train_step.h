@@ -23,6 +23,8 @@ struct TrainStepOptions {
   size_t bucket_bytes = size_t{25} << 20;
   /// Takes the place of each bucket's reduction.
   CommHook comm_hook;
+  /// Records forward and backward, and runs them as one compiled program.
+  bool replay = false;
 };
 
 /// A whole training step: forward, backward, the average over ranks, and the update.

@@ -30,7 +30,7 @@ Board::Board(shm::Host& host, shm::Heap& heap, shm::Collectives& local, Network&
       // all.
       data_limit_(4 * host.chunk_bytes() / topology.most_seats() / (topology.host_count() - 1)),
       notice_bytes_(
-          shm::round_up(sizeof(Notice) + topology.size() * (4 + kAlignment) + kAlignment + data_limit_, 64)),
+          round_up(sizeof(Notice) + topology.size() * (4 + kAlignment) + kAlignment + data_limit_, 64)),
       block_bytes_(topology.most_seats() * notice_bytes_),
       memory_(heap.allocate_lasting(notice_bytes_ + 2 * topology.host_count() * block_bytes_)),
       calls_(topology.size()),
@@ -66,11 +66,11 @@ void Board::write_notice(const Call& call, Buffers outgoing) {
   Notice& notice = *reinterpret_cast<Notice*>(memory_.get());
   notice.call = call;
   notice.pieces = std::max(total, longest) <= data_limit_ ? outgoing.size() : 0;
-  notice.bytes = shm::round_up(sizeof notice + notice.pieces * sizeof(uint32_t), kAlignment);
+  notice.bytes = round_up(sizeof notice + notice.pieces * sizeof(uint32_t), kAlignment);
   for (size_t i = 0; i < notice.pieces; ++i) {
     notice.offsets()[i] = notice.bytes;
     travelling(i).read(notice.start() + notice.bytes);
-    notice.bytes += shm::round_up(travelling(i).size(), kAlignment);
+    notice.bytes += round_up(travelling(i).size(), kAlignment);
   }
 }
 

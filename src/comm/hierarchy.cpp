@@ -7,7 +7,6 @@ namespace {
 
 using kernels::DType;
 using shm::kEveryone;
-using shm::round_up;
 
 constexpr size_t kLine = 64;
 /// One chunk in each stage, and one that the leader may fill while other ranks still read the last stage's.

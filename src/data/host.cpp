@@ -57,7 +57,7 @@ Host::Host(const Group& group) {
 }
 
 at::Tensor Host::allocate(at::IntArrayRef sizes) {
-  const size_t bytes = shm::round_up(c10::multiply_integers(sizes) + 1, shm::kPage);
+  const size_t bytes = round_up(c10::multiply_integers(sizes) + 1, shm::kPage);
   const shm::Mapping memory = segment_->map(std::exchange(used_, used_ + bytes), bytes);
   return at::from_blob(memory.get(), sizes, [memory](void*) {}, at::kByte);
 }

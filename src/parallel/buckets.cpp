@@ -4,14 +4,13 @@
 #include <c10/util/strides.h>
 
 #include "kernels/update.h"
+#include "support/arithmetic.h"
 
 namespace lockstep::parallel {
 namespace {
 
 // Slots and shards start on cache lines, so that no two ranks write to one.
 constexpr int64_t kLineBytes = 64;
-
-int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
 
 bool same_view(const at::Tensor& a, const at::Tensor& b) {
   return a.layout() == at::kStrided && a.const_data_ptr() == b.const_data_ptr() && a.strides() == b.strides();

@@ -5,11 +5,10 @@
 #include <memory>
 #include <mutex>
 
+#include "support/arithmetic.h"
 #include "support/descriptor.h"
 
 namespace lockstep::shm {
-
-constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
 /// A multiple of every page size in use, so that offsets into a segment can be mapped.
 inline constexpr size_t kPage = size_t{64} << 10;

@@ -8,13 +8,13 @@
 #include <memory>
 #include <string>
 
+#include "support/arithmetic.h"
+
 namespace lockstep {
 namespace {
 
 constexpr size_t kAlignment = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
-
-size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 bool system_grants_huge_pages() {
   std::string choices;

@@ -1,0 +1,10 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+file(GLOB_RECURSE compute_sources CONFIGURE_DEPENDS *.cpp)
+add_library(lockstep_compute SHARED ${compute_sources})
+target_include_directories(lockstep_compute PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(lockstep_compute PRIVATE lockstep_core hwy::hwy OpenMP::OpenMP_CXX)
+target_compile_options(lockstep_compute PRIVATE -fno-math-errno)
+# Processors that lack AVX2 get the portable code.
+target_compile_definitions(lockstep_compute PRIVATE "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
+target_link_libraries(lockstep PRIVATE lockstep_compute)
