@@ -1,1 +1,169 @@
-#include "compute/kernel.h"
+#include "compute/matmul.h"
+
+#include "compute/gemm.h"
+#include "compute/planning.h"
+#include "compute/threads.h"
+
+namespace lockstep::compute {
+namespace {
+
+using Axis = Matmul::Axis;
+
+Factors factors_of(const Matmul& matmul) {
+  return {matmul.m,
+          matmul.n,
+          matmul.k,
+          {nullptr, matmul.a.row, matmul.a.column},
+          {nullptr, matmul.b.row, matmul.b.column},
+          {nullptr, matmul.c.row, matmul.c.column}};
+}
+
+/// Chooses between the product and its transpose, packs a small `b` once for all slices, and divides the
+/// work.
+class MatmulKernel final : public Kernel {
+ public:
+  MatmulKernel(const Matmul& matmul, int threads)
+      : matmul_(matmul),
+        shape_(factors_of(matmul)),
+        transposes_(Gemm(shape_.transposed()).cycles() < Gemm(shape_).cycles()),
+        gemm_(transposes_ ? shape_.transposed() : shape_),
+        threads_(threads),
+        parts_(parts_for(matmul.batch * matmul.m * matmul.n * matmul.k, threads)) {
+    if (matmul.batch > 1) matmul_.axis = Axis::Batch;
+    if (matmul_.axis == Axis::M && !transposes_ && matmul.m > kRowChunk &&
+        gemm_.packed_floats() <= (matmul.n <= kLine ? 8 : 2) * kCachedFloats)
+      packed_floats_ = gemm_.packed_floats();
+    if (matmul_.axis == Axis::K && parts_ > 1 && matmul.m * matmul.n <= kCachedFloats / 2 &&
+        matmul.k > std::max(matmul.m, matmul.n))
+      sum_floats_ = round_up(matmul.m * matmul.n, kLine);
+  }
+
+  size_t scratch_bytes() const override { return (packed_floats_ + parts_ * part_floats()) * sizeof(float); }
+
+  int64_t grain() const override {
+    const auto& [dtype, batch, m, n, k, a, b, c, has_bias, axis] = matmul_;
+    if (axis == Axis::Batch) return std::min<int64_t>(batch, parts_);
+    // Each slice passes over all of `c`, or all of `b`.
+    if (axis == Axis::K)
+      return std::min<int64_t>(k, m * n <= kCachedFloats ? 64 : std::min(m, n) <= kLine ? 16 : 256);
+    const bool ready = !transposes_ && (packed_floats_ || !gemm_.packed_floats());
+    return std::min<int64_t>(m, !ready ? 512 : parts_ * (n * k <= kCachedFloats ? 24 : n <= kLine ? 16 : 96));
+  }
+
+  void prepare(Operands operands, std::byte* scratch) const override {
+    if (packed_floats_) gemm_.pack(bound(operands).b, as(scratch));
+    for (int part = 0; part < parts_; ++part) std::fill_n(sums(scratch, part), sum_floats_, 0.0F);
+  }
+
+  void run(Operands operands, std::byte* scratch, int64_t first, int64_t count) const override {
+    Factors factors = bound(operands);
+    if (matmul_.axis == Axis::Batch) return run_batch(factors, scratch, count);
+    (matmul_.axis == Axis::M ? factors.m : factors.k) = count;
+    if (matmul_.axis == Axis::K && first > 0) {
+      factors.bias = nullptr;
+      factors.accumulate = true;
+    }
+    const int parts = parts_for(factors.m * factors.n * factors.k, parts_);
+    if (sum_floats_) return run_partial_sums(factors, scratch, parts);
+    run_grid(factors, scratch, parts);
+  }
+
+  void finish(Operands operands, std::byte* scratch) const override {
+    if (!sum_floats_) return;
+    const Factors factors = bound(operands);
+    if (factors.bias) copy(factors.c, {factors.bias, 0}, factors.m, factors.n);
+    for (int part = 0; part < parts_; ++part) {
+      const View<float> partial = partial_sums(scratch, part);
+      copy(factors.c, {partial.data, partial.row, partial.column}, factors.m, factors.n,
+           factors.bias || part > 0);
+    }
+  }
+
+ private:
+  int64_t part_floats() const { return gemm_.work_floats() + sum_floats_; }
+  float* sums(std::byte* scratch, int part) const {
+    return as(scratch) + packed_floats_ + part * part_floats();
+  }
+
+  /// Dense, and in the order of `c`.
+  View<float> partial_sums(std::byte* scratch, int part) const {
+    if (shape_.c.column == 1) return {sums(scratch, part), shape_.n, 1};
+    return {sums(scratch, part), 1, shape_.m};
+  }
+
+  Factors bound(Operands operands) const {
+    Factors factors = shape_;
+    factors.a.data = as(operands[0]);
+    factors.b.data = as(operands[1]);
+    factors.c.data = as(operands[2]);
+    if (matmul_.has_bias) factors.bias = as(operands[3]);
+    return factors;
+  }
+
+  void run_part(Factors factors, std::byte* scratch, int part) const {
+    if (transposes_ && factors.bias) {
+      copy(factors.c, {factors.bias, 0}, factors.m, factors.n);
+      factors.accumulate = true;
+    }
+    gemm_.run(transposes_ ? factors.transposed() : factors, packed_floats_ ? as(scratch) : nullptr,
+              sums(scratch, part) + sum_floats_);
+  }
+
+  void run_batch(const Factors& factors, std::byte* scratch, int64_t count) const {
+    in_parts(threads_, parts_, [&](int part) {
+      for (int64_t i = boundary(count, part, parts_); i < boundary(count, part + 1, parts_); ++i) {
+        Factors one = factors;
+        one.a.data += i * matmul_.a.batch;
+        one.b.data += i * matmul_.b.batch;
+        one.c.data += i * matmul_.c.batch;
+        run_part(one, scratch, part);
+      }
+    });
+  }
+
+  void run_partial_sums(const Factors& factors, std::byte* scratch, int parts) const {
+    in_parts(threads_, parts, [&](int part) {
+      const int64_t step = boundary(factors.k, part, parts);
+      run_part({factors.m, factors.n, boundary(factors.k, part + 1, parts) - step, factors.a.from(0, step),
+                factors.b.from(step, 0), partial_sums(scratch, part), nullptr, true},
+               scratch, part);
+    });
+  }
+
+  /// Gives each part a rectangle of `c`, as nearly square as can be.
+  void run_grid(const Factors& factors, std::byte* scratch, int parts) const {
+    int across = 1;
+    const auto edges = [&](int columns) { return factors.m * columns / parts + factors.n / columns; };
+    for (int columns = 2; columns <= parts && !packed_floats_; ++columns)
+      if (parts % columns == 0 && edges(columns) <= edges(across)) across = columns;
+    const int down = parts / across;
+    in_parts(threads_, parts, [&](int part) {
+      const int64_t i = boundary(factors.m, part / across, down, transposes_ ? kLine : 1);
+      const int64_t j = boundary(factors.n, part % across, across, kLine);
+      run_part({boundary(factors.m, part / across + 1, down, transposes_ ? kLine : 1) - i,
+                boundary(factors.n, part % across + 1, across, kLine) - j, factors.k, factors.a.from(i, 0),
+                factors.b.from(0, j), factors.c.from(i, j), factors.bias ? factors.bias + j : nullptr,
+                factors.accumulate},
+               scratch, part);
+    });
+  }
+
+  Matmul matmul_;
+  Factors shape_;
+  bool transposes_;
+  Gemm gemm_;
+  int threads_, parts_;
+  int64_t packed_floats_ = 0;
+  // If the parts divide k, the room for each one's sums.
+  int64_t sum_floats_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> plan(const Matmul& matmul, int threads) {
+  if (matmul.dtype != kernels::DType::Float32 || std::min({matmul.batch, matmul.m, matmul.n, matmul.k}) < 1)
+    return nullptr;
+  return std::make_unique<MatmulKernel>(matmul, threads);
+}
+
+}  // namespace lockstep::compute

@@ -18,4 +18,10 @@ void in_parallel(int threads, int64_t count, const Body& body) {
   for (int part = 0; part < parts; ++part) body(part, count * part / parts, count * (part + 1) / parts);
 }
 
+/// Calls body(part) for each of `parts`, which is at most `threads`.
+template <class Body>
+void in_parts(int threads, int parts, const Body& body) {
+  in_parallel(threads, parts, [&](int part, int64_t /*begin*/, int64_t /*end*/) { body(part); });
+}
+
 }  // namespace lockstep::compute

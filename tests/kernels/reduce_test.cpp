@@ -1,8 +1,9 @@
 #include "kernels/reduce.h"
 
 #include <gmock/gmock.h>
-#include <hwy/targets.h>
 #include <torch/torch.h>
+
+#include "support/instruction_sets.h"
 
 namespace lockstep::kernels {
 namespace {
@@ -14,17 +15,6 @@ std::byte* bytes_of(const Tensor& tensor) { return static_cast<std::byte*>(tenso
 
 bool equal_with_nans(const Tensor& a, const Tensor& b) {
   return ((a == b) | (a.isnan() & b.isnan())).all().item<bool>();
-}
-
-/// Runs `test` with each instruction set that this processor has as the best one.
-void on_each_instruction_set(const std::function<void()>& test) {
-  const int64_t supported = hwy::SupportedTargets();
-  for (int64_t rest = supported; rest != 0; rest &= rest - 1) {
-    hwy::SetSupportedTargetsForTest(rest);
-    SCOPED_TRACE(hwy::TargetName(rest & -rest));
-    test();
-  }
-  hwy::SetSupportedTargetsForTest(0);
 }
 
 Tensor combine(const Tensor& a, const Tensor& b, ReduceOp op) {

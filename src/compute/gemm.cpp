@@ -1,0 +1,92 @@
+#include "compute/gemm.h"
+
+#include "compute/planning.h"
+
+namespace lockstep::compute {
+
+Gemm::Gemm(const Factors& largest) : n_(largest.n), k_(largest.k), m_block_(largest.m) {
+  const auto [lanes, panel] = tiling();
+  const int64_t m = largest.m, padded = round_up(n_, lanes);
+  width_ = std::min(panel, padded);
+  const bool copies_a = largest.a.column > 4 * kLine;
+  const bool copies_b = (largest.b.column != 1 && n_ > 1) || largest.b.row > std::max(panel, 4 * kLine);
+  const bool copies_c = largest.c.column != 1 && n_ > 1;
+
+  // A narrow `b` leaves room for long rows of `a`, unless its tiles would then leave the first-level cache.
+  const int64_t longest =
+      largest.a.column == 1 ? std::clamp<int64_t>(kCachedFloats / padded, 512, 4096) : 256;
+  k_block_ = even_block(k_, longest, kLine);
+  n_block_ = even_block(n_, std::min<int64_t>(kCachedFloats / k_block_, copies_c ? 256 : 4096), width_);
+  if (copies_a) a_floats_ = k_block_ * kRowChunk;
+  if (copies_b) b_floats_ = round_up(n_block_ / width_ * panel_stride(k_block_), kLine);
+  if (copies_c) {
+    m_block_ = even_block(m, kCachedFloats / n_block_, kRowChunk);
+    c_floats_ = m_block_ * spread(n_block_);
+  }
+
+  // Two multiply-adds start in a cycle, if 8 or more are independent and each has its load.
+  const double vectors = static_cast<double>(padded) / lanes;
+  const double step = std::max({m * vectors / 2, m * 0.6, 4.0 * divide_up(n_, panel)});
+  const auto copying = [&](bool dense) { return (dense ? 2.0 : 4.0) / lanes; };
+  cycles_ = k_ * step + m * vectors * divide_up(k_, k_block_);
+  if (copies_a) cycles_ += copying(true) * m * k_ * divide_up(n_, n_block_);
+  if (copies_b) cycles_ += copying(largest.b.column == 1) * padded * k_ * divide_up(m, m_block_);
+  if (copies_c) cycles_ += copying(false) * round_up(m, lanes) * padded;
+}
+
+int64_t Gemm::packed_floats() const {
+  return b_floats_ ? round_up(divide_up(n_, width_) * panel_stride(k_), kLine) : 0;
+}
+
+void Gemm::pack(View<const float> b, float* packed) const {
+  pack_panels(packed, width_, panel_stride(k_), b, k_, n_);
+}
+
+void Gemm::run(const Factors& factors, const float* packed, float* work) const {
+  for (int64_t i = 0; i < factors.m; i += m_block_) {
+    for (int64_t j = 0; j < factors.n; j += n_block_) {
+      run_columns({std::min(m_block_, factors.m - i), std::min(n_block_, factors.n - j), factors.k,
+                   factors.a.from(i, 0), factors.b.from(0, j), factors.c.from(i, j),
+                   factors.bias ? factors.bias + j : nullptr, factors.accumulate},
+                  packed ? packed + j / width_ * panel_stride(k_) : nullptr, work);
+    }
+  }
+}
+
+void Gemm::run_columns(const Factors& factors, const float* packed, float* work) const {
+  float* const a_copy = work + b_floats_;
+  const View<float> sums = c_floats_ ? View<float>{a_copy + a_floats_, spread(n_block_)} : factors.c;
+  for (int64_t step = 0; step < factors.k; step += k_block_) {
+    const View<const float> b = factors.b.from(step, 0);
+    Block block = {.n = factors.n,
+                   .k = std::min(k_block_, factors.k - step),
+                   .b = b.data,
+                   .b_step = b_floats_ ? width_ : b.row,
+                   .c_row = sums.row,
+                   .bias = step == 0 ? factors.bias : nullptr,
+                   .accumulate = step > 0 || (factors.accumulate && !c_floats_)};
+    if (b_floats_) {
+      block.b = packed ? packed + step * width_ : work;
+      block.b_panel = panel_stride(packed ? k_ : block.k);
+      if (!packed) pack_panels(work, width_, block.b_panel, b, block.k, block.n);
+    }
+    // With one panel, no row of `a` is used twice.
+    const int64_t chunk = a_floats_ || factors.n > width_ ? kRowChunk : factors.m;
+    for (int64_t i = 0; i < factors.m; i += chunk) {
+      block.m = std::min(chunk, factors.m - i);
+      View<const float> a = factors.a.from(i, step);
+      if (a_floats_) {
+        copy({a_copy, 1, kRowChunk}, a, block.m, block.k);
+        a = {a_copy, 1, kRowChunk};
+      }
+      block.a = a.data;
+      block.a_row = a.row;
+      block.a_step = a.column;
+      block.c = sums.from(i, 0).data;
+      multiply(block);
+    }
+  }
+  if (c_floats_) copy(factors.c, {sums.data, sums.row}, factors.m, factors.n, factors.accumulate);
+}
+
+}  // namespace lockstep::compute
