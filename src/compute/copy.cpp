@@ -29,8 +29,8 @@ HWY_INLINE void transpose_square(Floats* rows, std::integer_sequence<int, kLane.
   if constexpr (kSide > 1) transpose_square<kSide / 2>(rows, lanes);
 }
 
-template <class Mask>
-HWY_INLINE void put(Floats values, float* to, Mask lanes, bool accumulate) {
+template <class To, class Mask>
+HWY_INLINE void put(Floats values, To* to, Mask lanes, bool accumulate) {
   store(accumulate ? values + load(to, lanes) : values, to, lanes);
 }
 
@@ -62,8 +62,8 @@ HWY_INLINE void transpose_at(int64_t i, int64_t j, int64_t rows, int64_t columns
 }
 
 /// Reads a band of rows at a time, and meanwhile fetches the next.
-template <class Write>
-HWY_INLINE void transpose_rows(const float* from, int64_t from_row, int64_t rows, int64_t columns,
+template <class From, class Write>
+HWY_INLINE void transpose_rows(const From* from, int64_t from_row, int64_t rows, int64_t columns,
                                const Write& write) {
   const auto read = [=](int64_t i, int64_t j, auto lanes) {
     __builtin_prefetch(from + (i + kLanes) * from_row + j, 0, 2);
@@ -92,7 +92,8 @@ HWY_FLATTEN void gather(float* to, int64_t to_row, const float* from, const int3
     for (int64_t j = 0; j < columns; j += kLanes) transpose_at(j, i, columns, rows, read, write);
 }
 
-HWY_FLATTEN void copy_view(View<float> to, View<const float> from, int64_t rows, int64_t columns,
+template <class To, class From>
+HWY_FLATTEN void copy_view(View<To> to, View<const From> from, int64_t rows, int64_t columns,
                            bool accumulate) {
   if (from.column != 1 && from.row == 1) {
     to = to.transposed();
@@ -111,26 +112,32 @@ HWY_FLATTEN void copy_view(View<float> to, View<const float> from, int64_t rows,
       put(values, to.data + j * to.column + i, lanes, accumulate);
     });
   } else {
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = 0; j < columns; ++j) {
-        float& target = *to.from(i, j).data;
-        target = *from.from(i, j).data + (accumulate ? target : -0.0F);
-      }
-    }
+    const Lanes one = first_lanes(1);
+    for (int64_t i = 0; i < rows; ++i)
+      for (int64_t j = 0; j < columns; ++j)
+        put(load(from.from(i, j).data, one), to.from(i, j).data, one, accumulate);
   }
 }
 
-void pack(float* to, int64_t width, int64_t panel_stride, View<const float> from, int64_t rows,
+template <class From>
+void pack(float* to, int64_t width, int64_t panel_stride, View<const From> from, int64_t rows,
           int64_t columns) {
   // Dense rows are read a few at a time from end to end, which memory serves best.
   const int64_t band = from.column == 1 && columns > width ? kRowsAhead : rows;
   for (int64_t i = 0; i < rows; i += band) {
     float* panel = to + i * width;
     for (int64_t j = 0; j < columns; j += width, panel += panel_stride)
-      copy_view({panel, width}, from.from(i, j), std::min(band, rows - i), std::min(width, columns - j),
-                false);
+      copy_view(View<float>{panel, width}, from.from(i, j), std::min(band, rows - i),
+                std::min(width, columns - j), false);
   }
 }
+
+// Highway exports no templates.
+constexpr auto& copy_floats = copy_view<float, float>;
+constexpr auto& copy_wider = copy_view<float, BFloat16>;
+constexpr auto& copy_narrower = copy_view<BFloat16, float>;
+constexpr auto& pack_floats = pack<float>;
+constexpr auto& pack_wider = pack<BFloat16>;
 
 }  // namespace
 }  // namespace lockstep::compute::HWY_NAMESPACE
@@ -139,18 +146,34 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lockstep::compute {
 
-HWY_EXPORT(copy_view);
-HWY_EXPORT(pack);
+HWY_EXPORT(copy_floats);
+HWY_EXPORT(copy_wider);
+HWY_EXPORT(copy_narrower);
+HWY_EXPORT(pack_floats);
+HWY_EXPORT(pack_wider);
 HWY_EXPORT(scatter);
 HWY_EXPORT(gather);
 
 void copy(View<float> to, View<const float> from, int64_t rows, int64_t columns, bool accumulate) {
-  HWY_DYNAMIC_DISPATCH(copy_view)(to, from, rows, columns, accumulate);
+  HWY_DYNAMIC_DISPATCH(copy_floats)(to, from, rows, columns, accumulate);
+}
+
+void copy(View<float> to, View<const BFloat16> from, int64_t rows, int64_t columns, bool accumulate) {
+  HWY_DYNAMIC_DISPATCH(copy_wider)(to, from, rows, columns, accumulate);
+}
+
+void copy(View<BFloat16> to, View<const float> from, int64_t rows, int64_t columns, bool accumulate) {
+  HWY_DYNAMIC_DISPATCH(copy_narrower)(to, from, rows, columns, accumulate);
 }
 
 void pack_panels(float* to, int64_t width, int64_t panel_stride, View<const float> from, int64_t rows,
                  int64_t columns) {
-  HWY_DYNAMIC_DISPATCH(pack)(to, width, panel_stride, from, rows, columns);
+  HWY_DYNAMIC_DISPATCH(pack_floats)(to, width, panel_stride, from, rows, columns);
+}
+
+void pack_panels(float* to, int64_t width, int64_t panel_stride, View<const BFloat16> from, int64_t rows,
+                 int64_t columns) {
+  HWY_DYNAMIC_DISPATCH(pack_wider)(to, width, panel_stride, from, rows, columns);
 }
 
 void scatter_columns(float* to, const int32_t* places, const float* from, int64_t from_row, int64_t rows,

@@ -4,6 +4,8 @@
 
 namespace lockstep::compute {
 
+enum class BFloat16 : uint16_t {};
+
 /// A matrix in memory, with strides in elements.
 template <class T>
 struct View {
@@ -16,9 +18,13 @@ struct View {
 
 /// Copies between any two layouts, or adds. It is fast if each has a stride of 1.
 void copy(View<float> to, View<const float> from, int64_t rows, int64_t columns, bool accumulate = false);
+void copy(View<float> to, View<const BFloat16> from, int64_t rows, int64_t columns, bool accumulate = false);
+void copy(View<BFloat16> to, View<const float> from, int64_t rows, int64_t columns, bool accumulate = false);
 
 /// Copies into panels of `width` columns, each with dense rows, that lie `panel_stride` apart.
 void pack_panels(float* to, int64_t width, int64_t panel_stride, View<const float> from, int64_t rows,
+                 int64_t columns);
+void pack_panels(float* to, int64_t width, int64_t panel_stride, View<const BFloat16> from, int64_t rows,
                  int64_t columns);
 
 /// Marks a line that a table of places leaves out.

@@ -86,7 +86,8 @@ void Gemm::run_columns(const Factors& factors, const float* packed, float* work)
       multiply(block);
     }
   }
-  if (c_floats_) copy(factors.c, {sums.data, sums.row}, factors.m, factors.n, factors.accumulate);
+  if (c_floats_)
+    copy(factors.c, View<const float>{sums.data, sums.row}, factors.m, factors.n, factors.accumulate);
 }
 
 }  // namespace lockstep::compute

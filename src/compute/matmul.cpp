@@ -71,10 +71,10 @@ class MatmulKernel final : public Kernel {
   void finish(Operands operands, std::byte* scratch) const override {
     if (!sum_floats_) return;
     const Factors factors = bound(operands);
-    if (factors.bias) copy(factors.c, {factors.bias, 0}, factors.m, factors.n);
+    if (factors.bias) copy(factors.c, View<const float>{factors.bias, 0}, factors.m, factors.n);
     for (int part = 0; part < parts_; ++part) {
       const View<float> partial = partial_sums(scratch, part);
-      copy(factors.c, {partial.data, partial.row, partial.column}, factors.m, factors.n,
+      copy(factors.c, View<const float>{partial.data, partial.row, partial.column}, factors.m, factors.n,
            factors.bias || part > 0);
     }
   }
@@ -102,7 +102,7 @@ class MatmulKernel final : public Kernel {
 
   void run_part(Factors factors, std::byte* scratch, int part) const {
     if (transposes_ && factors.bias) {
-      copy(factors.c, {factors.bias, 0}, factors.m, factors.n);
+      copy(factors.c, View<const float>{factors.bias, 0}, factors.m, factors.n);
       factors.accumulate = true;
     }
     gemm_.run(transposes_ ? factors.transposed() : factors, packed_floats_ ? as(scratch) : nullptr,

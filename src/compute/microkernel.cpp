@@ -77,7 +77,7 @@ void multiply_tiles(const Block& block, int64_t begin, int64_t end, int64_t colu
   const float* const left = block.a + (kForm == Form::Columnwise ? column : 0);
   const float* const panel = block.b + (block.b_panel ? column / kPanel * block.b_panel : column);
   const float* const bias = block.bias ? block.bias + column : nullptr;
-  float* const c = block.c + column;
+  float* const c = block.c + (block.c_panel ? column / kPanel * block.c_panel : column);
   const int64_t a_step = block.a_step, b_step = block.b_step;
   Tile<kForm, kRows, kVectors, kRagged> tile;
   tile.last = first_lanes(block.n - column - (kVectors - 1) * kLanes);

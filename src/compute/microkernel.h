@@ -44,7 +44,8 @@ struct Block {
   /// A panel's columns are dense. A `b_panel` of 0 says that all of a row's are.
   int64_t b_step = 0, b_panel = 0;
   float* c = nullptr;
-  int64_t c_row = 0;
+  /// `c_panel` is as `b_panel`.
+  int64_t c_row = 0, c_panel = 0;
   /// If given, `m` of them take the place of `a_row` and `c_row`.
   const Row* rows = nullptr;
   /// If there are any, they take the place of `k`.

@@ -14,6 +14,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "compute/copy.h"
+
 #ifndef LOCKSTEP_UNROLL
 /// Before a loop over an array that is to live in registers.
 #define LOCKSTEP_UNROLL _Pragma("GCC unroll 36")
@@ -57,6 +59,7 @@ using Lanes = Ints;
 HWY_INLINE Lanes first_lanes(int64_t count) {
   return lane_numbers() < static_cast<int32_t>(std::min<int64_t>(count, kLanes));
 }
+HWY_INLINE int count_of(Lanes lanes) { return __builtin_popcount(_mm256_movemask_ps((__m256)lanes)); }
 HWY_INLINE Floats load(const float* from, Lanes lanes) { return _mm256_maskload_ps(from, (__m256i)lanes); }
 HWY_INLINE void store(Floats values, float* to, Lanes lanes) {
   _mm256_maskstore_ps(to, (__m256i)lanes, values);
@@ -65,6 +68,7 @@ HWY_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps
 #else
 using Lanes = int64_t;
 HWY_INLINE Lanes first_lanes(int64_t count) { return std::min<int64_t>(count, kLanes); }
+HWY_INLINE int count_of(Lanes lanes) { return static_cast<int>(lanes); }
 HWY_INLINE Floats load(const float* from, Lanes lanes) {
   Floats values = {};
   std::memcpy(&values, from, lanes * sizeof(float));
@@ -75,6 +79,69 @@ HWY_INLINE void store(Floats values, float* to, Lanes lanes) {
 }
 HWY_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
+
+// Elements narrower than a lane. Their loads take a mask only on AVX-512, and elsewhere go through a copy.
+template <class T>
+struct NarrowOf {
+  using Type [[gnu::vector_size(kLanes * sizeof(T))]] = T;
+};
+
+template <class T>
+HWY_INLINE Ints load_narrow(const T* from, AllLanes /*all*/) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  const hwy::HWY_NAMESPACE::ScalableTag<uint32_t> wide;
+  return (Ints)PromoteTo(wide, LoadU(hwy::HWY_NAMESPACE::Rebind<T, decltype(wide)>(), from)).raw;
+#else
+  typename NarrowOf<T>::Type narrow;
+  std::memcpy(&narrow, from, sizeof(narrow));
+  return __builtin_convertvector(narrow, Ints);
+#endif
+}
+
+template <class T>
+HWY_INLINE void store_narrow(Ints values, T* to, AllLanes /*all*/) {
+  const auto narrow = __builtin_convertvector(values, typename NarrowOf<T>::Type);
+  std::memcpy(to, &narrow, sizeof(narrow));
+}
+
+template <class T>
+HWY_INLINE Ints load_narrow(const T* from, Lanes lanes) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if constexpr (sizeof(T) == 1)
+    return (Ints)_mm512_maskz_cvtepu8_epi32(lanes, _mm_maskz_loadu_epi8(lanes, from));
+  return (Ints)_mm512_maskz_cvtepu16_epi32(lanes, _mm256_maskz_loadu_epi16(lanes, from));
+#else
+  T all[kLanes] = {};
+  std::copy_n(from, count_of(lanes), all);
+  return load_narrow(all, AllLanes{});
+#endif
+}
+
+template <class T>
+HWY_INLINE void store_narrow(Ints values, T* to, Lanes lanes) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if constexpr (sizeof(T) == 1) return _mm512_mask_cvtepi32_storeu_epi8(to, lanes, (__m512i)values);
+  _mm512_mask_cvtepi32_storeu_epi16(to, lanes, (__m512i)values);
+#else
+  T all[kLanes];
+  store_narrow(values, all, AllLanes{});
+  std::copy_n(all, count_of(lanes), to);
+#endif
+}
+
+template <class Mask>
+HWY_INLINE Floats load(const BFloat16* from, Mask lanes) {
+  return (Floats)(load_narrow(reinterpret_cast<const uint16_t*>(from), lanes) << 16);
+}
+
+/// Rounds to the nearest, and ties to even.
+template <class Mask>
+HWY_INLINE void store(Floats values, BFloat16* to, Mask lanes) {
+  using Bits [[gnu::vector_size(kLanes * 4)]] = uint32_t;
+  const Bits bits = (Bits)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  store_narrow((Ints)(bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : (Ints)rounded,
+               reinterpret_cast<uint16_t*>(to), lanes);
+}
 
 /// Calls body(first, lanes) for each vector of `count` elements.
 template <class Body>

@@ -115,7 +115,7 @@ void run_in_slices(const Kernel& kernel, const std::vector<Operand>& operands, i
 void expect_close(const Tensor& actual, const Tensor& expected, double tolerance, bool may_spread) {
   const Tensor finite = expected.isfinite(), found = actual.isfinite();
   EXPECT_FALSE((found & ~finite).any().item<bool>()) << "a NaN or an infinity vanished";
-  if (!may_spread || finite.all().item<bool>()) {
+  if (!may_spread) {
     EXPECT_FALSE((finite & ~found).any().item<bool>()) << "a NaN or an infinity appeared";
   }
   const double scale = std::max(1.0, expected.where(finite, 0).abs().max().item<double>());

@@ -1,0 +1,335 @@
+// A chunk of tiles is transformed into one matrix for each point, and each is multiplied by that point's
+// weights. The input's gradient is the same convolution with the taps reversed.
+//
+// Transformed weights are up to four times as large. Small ones, or the sums of their gradient, stay in
+// scratch from prepare() to finish(). Large ones are transformed a patch at a time, for each chunk.
+
+#include "compute/winograd.h"
+
+#include <numeric>
+#include <optional>
+
+#include "compute/copy.h"
+#include "compute/filters.h"
+#include "compute/microkernel.h"
+#include "compute/planning.h"
+#include "compute/threads.h"
+#include "compute/winograd_transforms.h"
+
+namespace lockstep::compute {
+namespace {
+
+using Product = Convolution::Product;
+
+// Weights that are not resident are transformed again for each chunk, so that is as large as seems decent.
+constexpr int64_t kMostSourceFloats = 1 << 20;
+
+/// The sizes of the work.
+struct Layout {
+  Layout(const Convolution& convolution, const WinogradScheme& scheme) : channels(convolution) {
+    const bool backward = convolution.product == Product::InputGradient;
+    const bool of_weights = convolution.product == Product::WeightGradient;
+    const Window &rows = convolution.rows, &columns = convolution.columns;
+    source = {nullptr, rows.in, columns.in, convolution.in_channels};
+    target = {nullptr, rows.out, columns.out, convolution.out_channels};
+    if (backward) std::swap(source, target);
+    source.top = backward ? rows.taps - 1 - rows.padding : rows.padding;
+    source.left = backward ? columns.taps - 1 - columns.padding : columns.padding;
+    source.tiles_down = target.tiles_down = divide_up(target.rows, scheme.tile_rows);
+    source.tiles_across = target.tiles_across = divide_up(target.columns, scheme.tile_columns);
+    tiles_per_sample = target.tiles_down * target.tiles_across;
+
+    const int64_t points = scheme.points(), tiles = convolution.batch * tiles_per_sample;
+    const int64_t k = round_up(channels.k, kLine), n = round_up(channels.n, channels.width);
+    const int64_t most = std::clamp<int64_t>(kMostSourceFloats / (points * k), kRowChunk, 4 * kRowChunk);
+    resident = points * k * n <= (tiles > most ? 8 : 2) * kCachedFloats;
+    k_block =
+        resident ? channels.k : std::min(channels.k, even_block(k, of_weights ? kRowChunk : 128, kLine));
+    n_block = resident && of_weights ? n : std::min(n, round_up<int64_t>(4 * kLine, channels.width));
+    const int64_t cached = (64 << 10) / (points * (k + n_block));
+    chunk = even_block(tiles, resident ? std::clamp<int64_t>(cached, of_weights ? 48 : 24, 96) : most, 6);
+
+    const double lanes = tiling().lanes, transforms = resident ? 1 : divide_up(tiles, chunk);
+    cycles =
+        points * (tiles * (0.58 * channels.k * divide_up(channels.n, tiling().lanes) + 3 * (k + n) / lanes) +
+                  transforms * 4 * k * n / lanes);
+  }
+
+  Channels channels;
+  TiledImages source, target;
+  int64_t tiles_per_sample;
+  bool resident;
+  int64_t chunk, k_block, n_block;
+  double cycles;
+};
+
+/// The order in which the transforms take the taps.
+std::vector<int64_t> taps_of(const Convolution& convolution) {
+  std::vector<int64_t> taps(convolution.rows.taps * convolution.columns.taps);
+  std::iota(taps.begin(), taps.end(), 0);
+  if (convolution.product == Product::InputGradient) std::ranges::reverse(taps);
+  return taps;
+}
+
+class Winograd : public Kernel {
+ public:
+  size_t scratch_bytes() const override { return (shared_floats_ + parts_ * part_floats_) * sizeof(float); }
+
+  int64_t grain() const override {
+    const int64_t tiles = layout_.chunk * (layout_.resident ? parts_ : 1);
+    return std::min(batch_, divide_up(tiles, layout_.tiles_per_sample));
+  }
+
+ protected:
+  /// One thread's scratch.
+  struct Room {
+    Planes source, target;
+    float *taps, *weights;
+  };
+
+  Winograd(const Convolution& convolution, const WinogradScheme& scheme, int threads)
+      : scheme_(scheme),
+        layout_(convolution, scheme),
+        channels_(layout_.channels),
+        filters_(convolution, taps_of(convolution), layout_.k_block),
+        batch_(convolution.batch),
+        threads_(threads),
+        parts_(parts_for(multiplications(batch_), threads)) {
+    const bool shares = layout_.resident && convolution.product != Product::WeightGradient;
+    const int64_t weights =
+        divide_up(layout_.resident ? channels_.n : layout_.n_block, channels_.width) * panel_stride();
+    shared_floats_ = shares ? weights : 0;
+    weight_floats_ = shares ? 0 : weights;
+    part_floats_ = weight_floats_ + filters_.floats(channels_.width) + floats_of(channels_.k) +
+                   floats_of(layout_.n_block);
+  }
+
+  int64_t multiplications(int64_t samples) const {
+    return samples * layout_.tiles_per_sample * scheme_.points() * channels_.k * channels_.n;
+  }
+
+  /// Transformed weights are laid out as [panel][point][k_block][width].
+  int64_t plane_stride() const { return spread(filters_.tap_stride()); }
+  int64_t panel_stride() const { return scheme_.points() * plane_stride(); }
+
+  Room room_of(std::byte* scratch, int part) const {
+    float* const weights = as(scratch) + shared_floats_ + part * part_floats_;
+    float* const source = weights + weight_floats_;
+    float* const target = source + floats_of(channels_.k);
+    return {planes_at(source, channels_.k), planes_at(target, layout_.n_block),
+            target + floats_of(layout_.n_block), shared_floats_ ? as(scratch) : weights};
+  }
+
+  static TiledImages bound(TiledImages images, std::byte* data, int64_t channel) {
+    images.data = as(data) + channel;
+    return images;
+  }
+
+  /// Calls body(first, count) for even chunks of a part's share of the tiles.
+  template <class Body>
+  void for_each_chunk(int64_t samples, int part, int parts, const Body& body) const {
+    const int64_t tiles = samples * layout_.tiles_per_sample;
+    const int64_t begin = boundary(tiles, part, parts), end = boundary(tiles, part + 1, parts);
+    if (begin == end) return;
+    const int64_t chunk = even_block(end - begin, layout_.chunk, 6);
+    for (int64_t first = begin; first < end; first += chunk) body(first, std::min(chunk, end - first));
+  }
+
+  /// Calls body(panel of `patch`, its transformed weights).
+  template <class Body>
+  void for_each_panel(const Patch& patch, float* weights, const Body& body) const {
+    for (int64_t j = 0; j < patch.n; j += channels_.width, weights += panel_stride())
+      body(Patch{0, patch.first_k, patch.k, patch.first_n + j, std::min(channels_.width, patch.n - j)},
+           Planes{weights, plane_stride()});
+  }
+
+  /// Calls body(patch) for each block of `k` in a block of columns.
+  template <class Body>
+  void for_each_patch(int64_t first_n, const Body& body) const {
+    for (int64_t k = 0; k < channels_.k; k += layout_.k_block)
+      body(Patch{0, k, std::min(layout_.k_block, channels_.k - k), first_n, columns_at(first_n)});
+  }
+
+  int64_t columns_at(int64_t first_n) const { return std::min(layout_.n_block, channels_.n - first_n); }
+  int64_t n_blocks() const { return divide_up(channels_.n, layout_.n_block); }
+  Patch everything() const { return {0, 0, channels_.k, 0, channels_.n}; }
+
+  WinogradScheme scheme_;
+  Layout layout_;
+  Channels channels_;
+  Filters filters_;
+  int64_t batch_;
+  int threads_, parts_;
+  int64_t shared_floats_, weight_floats_, part_floats_;
+
+ private:
+  Planes planes_at(float* data, int64_t channels) const {
+    const int64_t padded = round_up(channels, kLine);
+
+    const int64_t row = padded > 4 * kLine ? spread(padded) : padded;
+    return {data, spread(layout_.chunk * row), row};
+  }
+  int64_t floats_of(int64_t channels) const {
+    return scheme_.points() * planes_at(nullptr, channels).plane_stride;
+  }
+};
+
+/// The output, or the input's gradient.
+class WinogradImages final : public Winograd {
+ public:
+  WinogradImages(const Convolution& convolution, const WinogradScheme& scheme, int threads)
+      : Winograd(convolution, scheme, threads),
+        has_bias_(convolution.has_bias && convolution.product == Product::Output) {}
+
+  void prepare(Operands operands, std::byte* scratch) const override {
+    if (layout_.resident) transform_weights(operands, room_of(scratch, 0), everything());
+  }
+
+  void run(Operands operands, std::byte* scratch, int64_t /*first*/, int64_t count) const override {
+    const int parts = parts_for(multiplications(count), parts_);
+    // Parts that share columns each transform their weights.
+    const int64_t chunks = divide_up(count * layout_.tiles_per_sample, layout_.chunk);
+    const int across =
+        layout_.resident ? 1 : static_cast<int>(std::clamp<int64_t>(parts / chunks, 1, n_blocks()));
+    const int down = parts / across;
+    in_parts(threads_, down * across, [&](int part) {
+      const Room room = room_of(scratch, part);
+      for_each_chunk(count, part / across, down, [&](int64_t tile, int64_t tiles) {
+        scheme_.from_input(room.source, bound(layout_.source, operands[0], 0), tile, tiles, channels_.k);
+        const int64_t end = boundary(n_blocks(), part % across + 1, across);
+        for (int64_t block = boundary(n_blocks(), part % across, across); block < end; ++block) {
+          const int64_t n = block * layout_.n_block;
+          for_each_patch(n, [&](const Patch& patch) { multiply_points(operands, room, patch, tiles); });
+          scheme_.to_output(bound(layout_.target, operands[2], n), room.target, tile, tiles, columns_at(n),
+                            has_bias_ ? as(operands[3]) + n : nullptr);
+        }
+      });
+    });
+  }
+
+ private:
+  void transform_weights(Operands operands, const Room& room, const Patch& patch) const {
+    for_each_panel(patch, room.weights, [&](const Patch& panel, Planes planes) {
+      filters_.pack(room.taps, as(operands[1]), panel);
+      scheme_.from_weights(planes, {room.taps, filters_.tap_stride()}, panel.k * channels_.width);
+    });
+  }
+
+  void multiply_points(Operands operands, const Room& room, const Patch& patch, int64_t tiles) const {
+    if (!layout_.resident) transform_weights(operands, room, patch);
+    Block block = {
+        .m = tiles,
+        .n = patch.n,
+        .k = patch.k,
+        .a = room.source.data + patch.first_k,
+        .a_row = room.source.row_stride,
+        .b = room.weights + (layout_.resident ? patch.first_n / channels_.width * panel_stride() : 0),
+        .b_step = channels_.width,
+        .b_panel = panel_stride(),
+        .c = room.target.data,
+        .c_row = room.target.row_stride,
+        .accumulate = patch.first_k > 0};
+    for (int64_t point = 0; point < scheme_.points(); ++point) {
+      multiply(block);
+      block.a += room.source.plane_stride;
+      block.b += plane_stride();
+      block.c += room.target.plane_stride;
+    }
+  }
+
+  bool has_bias_;
+};
+
+class WinogradWeights final : public Winograd {
+ public:
+  WinogradWeights(const Convolution& convolution, const WinogradScheme& scheme, int threads)
+      : Winograd(convolution, scheme, threads) {}
+
+  void prepare(Operands /*operands*/, std::byte* scratch) const override {
+    for (int part = 0; layout_.resident && part < parts_; ++part)
+      std::fill_n(room_of(scratch, part).weights, weight_floats_, 0.0F);
+  }
+
+  void run(Operands operands, std::byte* scratch, int64_t first, int64_t count) const override {
+    const int parts = parts_for(multiplications(count), parts_);
+    const int across = layout_.resident ? 1 : static_cast<int>(std::min<int64_t>(parts, n_blocks()));
+    const int down = layout_.resident ? parts : 1;
+    in_parts(threads_, down * across, [&](int part) {
+      const Room room = room_of(scratch, part);
+      for_each_chunk(count, part / across, down, [&](int64_t tile, int64_t tiles) {
+        scheme_.from_input(room.source, bound(layout_.source, operands[1], 0), tile, tiles, channels_.k);
+        const int64_t end = boundary(n_blocks(), part % across + 1, across);
+        for (int64_t block = boundary(n_blocks(), part % across, across); block < end; ++block) {
+          const int64_t n = block * layout_.n_block;
+          scheme_.from_gradient(room.target, bound(layout_.target, operands[0], n), tile, tiles,
+                                columns_at(n));
+          for_each_patch(n, [&](const Patch& patch) {
+            multiply_points(room, patch, tiles);
+            if (!layout_.resident) transform_back(operands, room, patch, first > 0 || tile > 0);
+          });
+        }
+      });
+    });
+  }
+
+  void finish(Operands operands, std::byte* scratch) const override {
+    if (!layout_.resident) return;
+    const Room room = room_of(scratch, 0);
+    for (int part = 1; part < parts_; ++part)
+      copy({room.weights}, {room_of(scratch, part).weights}, 1, weight_floats_, true);
+    transform_back(operands, room, everything(), false);
+  }
+
+ private:
+  void multiply_points(const Room& room, const Patch& patch, int64_t tiles) const {
+    Block block = {.m = patch.k,
+                   .n = patch.n,
+                   .k = tiles,
+                   .a = room.source.data + patch.first_k,
+                   .a_row = 1,
+                   .a_step = room.source.row_stride,
+                   .b = room.target.data,
+                   .b_step = room.target.row_stride,
+                   .c = room.weights,
+                   .c_row = channels_.width,
+                   .c_panel = panel_stride(),
+                   .accumulate = layout_.resident};
+    for (int64_t point = 0; point < scheme_.points(); ++point) {
+      multiply(block);
+      block.a += room.source.plane_stride;
+      block.b += room.target.plane_stride;
+      block.c += plane_stride();
+    }
+  }
+
+  void transform_back(Operands operands, const Room& room, const Patch& patch, bool accumulate) const {
+    for_each_panel(patch, room.weights, [&](const Patch& panel, Planes planes) {
+      scheme_.to_weights({room.taps, filters_.tap_stride()}, planes, panel.k * channels_.width);
+      filters_.unpack(as(operands[2]), room.taps, panel, accumulate);
+    });
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> plan_winograd(const Convolution& convolution, int threads, double cycles_to_beat) {
+  const auto suits = [](const Window& window, int64_t taps) {
+    return window.taps == taps && window.stride == 1 && (window.dilation == 1 || taps == 1);
+  };
+  std::optional<WinogradScheme> best;
+  for (int index = 0; index < kWinogradSchemes && convolution.groups == 1; ++index) {
+    const WinogradScheme scheme = winograd_scheme(index);
+    if (!suits(convolution.rows, scheme.row_taps) || !suits(convolution.columns, scheme.column_taps))
+      continue;
+    const double cycles = Layout(convolution, scheme).cycles;
+    if (cycles >= cycles_to_beat) continue;
+    best = scheme;
+    cycles_to_beat = cycles;
+  }
+  if (!best) return nullptr;
+  if (convolution.product == Product::WeightGradient)
+    return std::make_unique<WinogradWeights>(convolution, *best, threads);
+  return std::make_unique<WinogradImages>(convolution, *best, threads);
+}
+
+}  // namespace lockstep::compute
