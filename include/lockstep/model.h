@@ -41,6 +41,8 @@ struct Model {
   std::function<at::Tensor(const at::Tensor&)> forward;
   /// The module and all below it, parents first.
   std::function<std::vector<torch::nn::Module*>()> modules;
+  /// Whether each of those is in training mode.
+  std::function<std::vector<bool>()> modes;
 
   Model() = default;
 

@@ -8,6 +8,7 @@
 
 #include "lockstep/comm_hook.h"
 #include "lockstep/model.h"
+#include "lockstep/replay_status.h"
 
 namespace lockstep {
 
@@ -25,6 +26,9 @@ struct TrainStepOptions {
   CommHook comm_hook;
   /// Records forward and backward, and runs them as one compiled program.
   bool replay = false;
+  /// With replay, the most calls from one recording to the next. Only then does the model's own code run. By
+  /// default that is every call, unless a step is so short that this would slow it.
+  std::optional<int> replay_check_every;
 };
 
 /// A whole training step: forward, backward, the average over ranks, and the update.
@@ -61,6 +65,7 @@ class TrainStep {
   const at::Tensor& outputs() const;
   /// The last update's gradient norm before clipping. Nothing without max_grad_norm.
   std::optional<double> grad_norm() const;
+  const ReplayStatus& replay_status() const;
 
  private:
   class Impl;

@@ -181,6 +181,7 @@ void Group::set_timeout(std::chrono::milliseconds timeout) const { engine_->host
 void Group::abort(const std::string& reason) const { engine_->host().abort(reason); }
 
 void Group::barrier() const {
+  const replay::Pause pause;  // peers may go on to read what this rank has written
   Engine::Round round(*engine_, Operation::Barrier);
   round->barrier(round.call);
 }
@@ -260,6 +261,7 @@ std::vector<std::string> Group::all_gather_strings(const std::string& bytes) con
 }
 
 Work Group::async(std::function<void()> collectives) const {
+  const replay::Pause pause;
   return engine_->sequencer().submit([collectives = std::move(collectives),
                                       grad = c10::GradMode::is_enabled(),
                                       inference = c10::InferenceMode::is_enabled()] {

@@ -3,6 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <fmt/format.h>
 
+#include "kernels/torch_dtype.h"
 #include "lockstep/error.h"
 
 namespace lockstep::comm {
@@ -10,23 +11,6 @@ namespace {
 
 using kernels::Buffer;
 using kernels::DType;
-
-std::optional<DType> dtype_of(at::ScalarType type) {
-  // In the order of DType.
-  static constexpr at::ScalarType kTypes[] = {
-      at::kBool,          at::kByte,          at::kChar,       at::kUInt16,      at::kShort,
-      at::kUInt32,        at::kInt,           at::kUInt64,     at::kLong,        at::kHalf,
-      at::kBFloat16,      at::kFloat,         at::kDouble,     at::kComplexHalf, at::kComplexFloat,
-      at::kComplexDouble, at::kFloat8_e4m3fn, at::kFloat8_e5m2};
-  static_assert(std::size(kTypes) == std::size(kernels::kDTypes));
-  static constexpr auto kTable = [] {
-    std::array<std::optional<DType>, static_cast<size_t>(at::ScalarType::NumOptions)> table;
-    for (size_t i = 0; i < std::size(kTypes); ++i)
-      table[static_cast<size_t>(kTypes[i])] = static_cast<DType>(i);
-    return table;
-  }();
-  return kTable[static_cast<size_t>(type)];
-}
 
 bool overlap(const Buffer& a, const Buffer& b) {
   const auto [a_first, a_end] = a.extent();
@@ -49,7 +33,7 @@ Buffer Arguments::one(const at::Tensor& tensor, Use use) {
   if (tensor.is_conj() || tensor.is_neg()) {
     refuse("cannot take a lazily conjugated or negated view: call resolve_conj() and resolve_neg() first");
   }
-  const std::optional<DType> dtype = dtype_of(tensor.scalar_type());
+  const std::optional<DType> dtype = kernels::dtype_of(tensor.scalar_type());
   if (!dtype)
     refuse(fmt::format("cannot take dtype {}: view it as uint8", c10::toString(tensor.scalar_type())));
   if (std::exchange(has_dtype_, true) && *dtype != call_.dtype) {

@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
+#include "replay/pause.h"
 #include "shm/collectives.h"
 
 namespace lockstep::comm {
@@ -37,6 +38,7 @@ class Arguments {
  private:
   [[noreturn]] void refuse(std::string_view why) const;
 
+  replay::Pause pause_;
   shm::Call& call_;
   const int size_;
   bool has_dtype_ = false;

@@ -13,7 +13,8 @@ namespace {
 constexpr int64_t kLineBytes = 64;
 
 bool same_view(const at::Tensor& a, const at::Tensor& b) {
-  return a.layout() == at::kStrided && a.const_data_ptr() == b.const_data_ptr() && a.strides() == b.strides();
+  return a.layout() == at::kStrided && a.is_alias_of(b) && a.storage_offset() == b.storage_offset() &&
+         a.strides() == b.strides();
 }
 
 // Not a view to autograd, which would refuse the detach_() in zero_grad().

@@ -49,16 +49,21 @@ void Model::bind(const std::shared_ptr<Module>& module) {
     module->apply([&](Module& part) { parts.push_back(&part); });
     return parts;
   };
+  modes = [module] {
+    std::vector<bool> training;
+    module->apply([&](const Module& part) { training.push_back(part.is_training()); });
+    return training;
+  };
 }
 
 void Model::in_eval_mode(const std::function<void()>& body) const {
-  std::vector<std::pair<Module*, bool>> modes;
-  for (Module* part : modules()) modes.emplace_back(part, part->is_training());
+  std::vector<std::pair<Module*, bool>> before;
+  for (Module* part : modules()) before.emplace_back(part, part->is_training());
   // train() recurses, and parents come before their children.
   const auto restore = c10::make_scope_exit([&] {
-    for (const auto& [part, training] : modes) part->train(training);
+    for (const auto& [part, training] : before) part->train(training);
   });
-  modes[0].first->eval();
+  before[0].first->eval();
   body();
 }
 

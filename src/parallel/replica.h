@@ -48,6 +48,8 @@ class Replica {
 
   const Group& group() const { return group_; }
   const Model& model() const { return model_; }
+  /// As of the last refresh.
+  const NamedTensors& parameters() const { return listed_; }
   const Buckets& buckets() const { return buckets_; }
 
   /// Whether the gradients hold passes that the other ranks have not had yet.

@@ -6,7 +6,7 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
-#include "lockstep/autocast.h"
+#include "step/passes.h"
 #include "step/sharded_update.h"
 
 namespace lockstep {
@@ -42,6 +42,10 @@ TrainStepOptions validated(const TrainStepOptions& options) {
   if (options.max_grad_norm && !(*options.max_grad_norm > 0)) {
     throw InputError(fmt::format("max_grad_norm is {}, but must be above 0", *options.max_grad_norm));
   }
+  if (options.replay_check_every.value_or(1) < 1) {
+    throw InputError(
+        fmt::format("replay_check_every is {}, but must be 1 or more", *options.replay_check_every));
+  }
   if (options.autocast.value_or(at::kBFloat16) != at::kBFloat16) {
     throw InputError("autocast takes only bfloat16, since TrainStep does not scale the loss");
   }
@@ -54,13 +58,14 @@ class TrainStep::Impl {
  public:
   Impl(const Group& group, const Model& model, torch::optim::Optimizer& optimizer, Loss loss,
        const TrainStepOptions& options)
-      : options_(validated(options)),
+      : passes(options),
+        options_(validated(options)),
         optimizer_(optimizer),
         own_(dynamic_cast<optim::Optimizer*>(&optimizer)),
         fused_(options.comm_hook ? nullptr : own_),
         loss_(std::move(loss)),
         replica_(group, model, {.bytes = options.bucket_bytes, .hold_weights = fused_ != nullptr},
-                 [this](const at::Tensor& parameter) { on_gradient(parameter); }) {
+                 [this](const at::Tensor& parameter) { passes.on_gradient(replica_, parameter); }) {
     if (own_ != nullptr) own_->gather_state();  // an earlier TrainStep may have cut it differently
     check_optimizer();
   }
@@ -70,21 +75,21 @@ class TrainStep::Impl {
       throw InputError(
           "the model has no forward() from one tensor to one tensor: call step(count, mean_loss)");
     }
-    return run(inputs.size(0), [&] {
+    const auto forward = [&] {
       const at::Tensor result = replica_.model().forward(inputs);
-      outputs = result.detach();
-      return loss_(result, targets);
-    });
+      return step::Passes::Results{.loss = loss_(result, targets), .outputs = result.detach()};
+    };
+    return run(inputs.size(0), forward, {inputs, targets});
   }
 
-  at::Tensor run(int64_t count, const std::function<at::Tensor()>& mean_loss) {
+  at::Tensor run(int64_t count, const step::Passes::Forward& forward, const std::vector<at::Tensor>& batch) {
     if (count < 0) throw InputError(fmt::format("a batch cannot have {} samples", count));
     replica_.refresh();
     check_optimizer();
     if (calls_ == 0) replica_.drop_gradients();
     outputs = at::Tensor();
     at::Tensor loss =
-        count == 0 && !replica_.model().communicates() ? at::zeros({}) : accumulate(count, mean_loss);
+        count == 0 && !replica_.model().communicates() ? at::zeros({}) : accumulate(count, forward, batch);
     replica_.accumulating = true;
     if (++calls_ == options_.accumulate) flush();
     return loss;
@@ -111,6 +116,7 @@ class TrainStep::Impl {
 
   bool accumulating() const { return replica_.accumulating; }
 
+  step::Passes passes;
   at::Tensor outputs;
   std::optional<double> grad_norm;
 
@@ -151,11 +157,6 @@ class TrainStep::Impl {
     return true;
   }
 
-  // Moving each gradient at once finds it in the cache, and frees its memory for the rest of backward.
-  void on_gradient(const at::Tensor& parameter) const {
-    if (const auto* slot = in_backward_ ? replica_.slot_of(parameter) : nullptr) slot->collect();
-  }
-
   void check_optimizer() const {
     for (const auto& param_group : optimizer_.param_groups()) {
       for (const at::Tensor& parameter : param_group.params()) {
@@ -167,23 +168,20 @@ class TrainStep::Impl {
     }
   }
 
-  at::Tensor accumulate(int64_t count, const std::function<at::Tensor()>& mean_loss) {
-    const at::AutoGradMode with_grad(true);
-    const at::Tensor loss = options_.autocast ? (Autocast(options_.autocast), mean_loss()) : mean_loss();
-    if (loss.numel() != 1)
-      throw InputError(c10::str("the loss must be one number, not of shape ", loss.sizes()));
-    in_backward_ = true;
-    const auto leave = c10::make_scope_exit([&] { in_backward_ = false; });
+  at::Tensor accumulate(int64_t count, const step::Passes::Forward& forward,
+                        const std::vector<at::Tensor>& batch) {
+    step::Passes::Results results;
     try {
-      loss.backward(at::full(loss.sizes(), static_cast<double>(count), loss.options()));
+      results = passes.run(replica_, count, forward, batch);
     } catch (...) {
-      forget_calls();  // their sums now hold a part of this one
+      if (passes.reached_backward()) forget_calls();  // their sums now hold a part of this one
       throw;
     }
+    outputs = std::move(results.outputs);
     if (count == 0) return at::zeros({});  // the mean of nothing is not a number
     samples_ += count;
-    loss_is_finite_ &= std::isfinite(loss.item<double>());
-    return loss.detach();
+    loss_is_finite_ &= std::isfinite(results.loss.item<double>());
+    return results.loss;
   }
 
   // Also the point after which ranks may read each other's gradients. Throws on every rank or on none.
@@ -233,7 +231,6 @@ class TrainStep::Impl {
   optim::Optimizer* fused_;
   Loss loss_;
   parallel::Replica replica_;
-  bool in_backward_ = false;
   // Since the last update.
   int calls_ = 0;
   int64_t samples_ = 0;
@@ -252,7 +249,7 @@ at::Tensor TrainStep::operator()(const at::Tensor& inputs, const at::Tensor& tar
 }
 
 at::Tensor TrainStep::operator()(int64_t count, const std::function<at::Tensor()>& mean_loss) {
-  return impl_->run(count, mean_loss);
+  return impl_->run(count, [&] { return step::Passes::Results{.loss = mean_loss()}; }, {});
 }
 
 void TrainStep::flush() { impl_->flush(); }
@@ -260,5 +257,6 @@ void TrainStep::join(const std::function<void()>& after_update) { impl_->join(af
 bool TrainStep::accumulating() const { return impl_->accumulating(); }
 const at::Tensor& TrainStep::outputs() const { return impl_->outputs; }
 std::optional<double> TrainStep::grad_norm() const { return impl_->grad_norm; }
+const ReplayStatus& TrainStep::replay_status() const { return impl_->passes.replay_status(); }
 
 }  // namespace lockstep

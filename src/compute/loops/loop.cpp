@@ -1,0 +1,238 @@
+#include "compute/loops/loop.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "compute/loops/tiling.h"
+#include "compute/threads.h"
+#include "support/arithmetic.h"
+
+namespace lockstep::compute {
+namespace {
+
+using kernels::DType;
+
+// Fewer points than this are done before another thread has started.
+constexpr int64_t kPointsPerThread = 16 << 10;
+// With this many columns, a tile of a transposed array still uses whole cache lines.
+constexpr int64_t kTransposedColumns = 32;
+
+// The dimension along which some access is dense although it is strided along the columns, or -1.
+int transposed_dim(const Loop& loop) {
+  for (const Instruction& instruction : loop.code) {
+    const Dims& strides = instruction.access.strides;
+    if (!instruction.touches_memory() || strides.back() <= 1) continue;
+    if (const auto dense = std::ranges::find(strides, 1); dense != strides.end())
+      return dense - strides.begin();
+  }
+  return -1;
+}
+
+Tiling choose_tiles(Loop loop) {
+  if (loop.sizes.size() == 1) {
+    loop.sizes.push_back(1);
+    for (Instruction& instruction : loop.code) instruction.access.strides.push_back(0);
+  }
+  Tiling tiling{.sizes = loop.sizes, .column_dim = static_cast<int>(loop.sizes.size()) - 1};
+  const int64_t columns = loop.sizes.back();
+  const int transposed = transposed_dim(loop);
+  tiling.row_dim = transposed >= 0 ? transposed : tiling.column_dim - 1;
+  if (loop.sizes[tiling.row_dim] * columns < kTile / 8)
+    tiling.row_dim = std::max_element(loop.sizes.begin(), loop.sizes.end() - 1) - loop.sizes.begin();
+
+  const int64_t pieces = divide_up(columns, transposed >= 0 ? kTransposedColumns : kTile);
+  tiling.tile_columns = pieces == 1 ? columns : round_up(divide_up(columns, pieces), kLanes);
+  tiling.tile_rows = kTile / tiling.tile_columns;
+  const int64_t whole_vectors = kLanes / std::gcd(tiling.tile_columns, kLanes);
+  if (tiling.tile_rows >= whole_vectors) tiling.tile_rows -= tiling.tile_rows % whole_vectors;
+
+  for (Instruction& instruction : loop.code) {
+    TileStep& step = tiling.steps.emplace_back(TileStep{.instruction = instruction});
+    if (!instruction.has_strides()) continue;
+    step.row_stride = instruction.access.strides[tiling.row_dim];
+    step.column_stride = instruction.access.strides[tiling.column_dim];
+    step.gathers =
+        is_reduction(instruction.op) && step.row_stride == 0 && (step.column_stride == 0 || pieces == 1);
+    const auto accesses = std::ranges::count_if(loop.code, [&](const Instruction& other) {
+      return other.access.buffer == instruction.access.buffer &&
+             is_store(other.op) != is_store(instruction.op);
+    });
+    step.in_place = instruction.touches_memory() && !is_reduction(instruction.op) && accesses == 0 &&
+                    instruction.access.dtype == DType::Float32 && (step.column_stride == 1 || columns == 1) &&
+                    (tiling.tile_rows == 1 || (pieces == 1 && step.row_stride == columns));
+  }
+  return tiling;
+}
+
+// Arithmetic reuses the slots of dead values. All else keeps its own, as its tile may serve many times.
+void assign_slots(std::vector<TileStep>& steps) {
+  std::vector<size_t> last_use(steps.size());
+  for (size_t i = 0; i < steps.size(); ++i) {
+    for (const int input : steps[i].instruction.inputs) {
+      if (input >= 0) last_use[input] = i;
+    }
+  }
+  const auto is_arithmetic = [&](int i) { return i >= 0 && steps[i].instruction.inputs[0] >= 0; };
+  std::vector<int> free;
+  int slots = 0;
+  for (size_t i = 0; i < steps.size(); ++i) {
+    TileStep& step = steps[i];
+    for (const int input : step.instruction.inputs) {
+      if (!is_arithmetic(input) || last_use[input] != i) continue;
+      free.push_back(steps[input].slot);
+      last_use[input] = 0;  // it may be another input too
+    }
+    if (is_store(step.instruction.op) || !is_arithmetic(i) || free.empty()) {
+      step.slot = slots++;
+    } else {
+      step.slot = free.back();
+      free.pop_back();
+    }
+    if (const int value = step.instruction.inputs[0]; step.in_place && is_arithmetic(value))
+      steps[value].destination = i;
+  }
+}
+
+class LoopKernel final : public Kernel {
+ public:
+  LoopKernel(const Loop& loop, int threads)
+      : tiling_(choose_tiles(loop)), threads_(threads), points_in_unit_(loop.points() / loop.sizes[0]) {
+    assign_slots(tiling_.steps);
+    for (size_t i = 0; i < loop.code.size(); ++i) {
+      if (!loop.code[i].touches_memory()) continue;
+      const Access& access = loop.code[i].access;
+      operands_.push_back({.step = i, .elements = loop.elements(access)});
+      if (!is_reduction(loop.code[i].op) || loop.has_axis(loop.code[i])) continue;
+      tiling_.steps[i].partial = partials_;
+      partials_ += round_up(loop.elements(access), kLanes);
+    }
+    threads_ = std::clamp<int64_t>(loop.points() / kPointsPerThread, 1, threads);
+  }
+
+  size_t scratch_bytes() const override { return threads_ * partials_ * sizeof(float); }
+  int64_t grain() const override { return divide_up(threads_ * kPointsPerThread / 4, points_in_unit_); }
+
+  void prepare(Operands /*operands*/, std::byte* scratch) const override {
+    for (const auto& [index, elements] : operands_) {
+      const TileStep& step = tiling_.steps[index];
+      for (int part = 0; part < threads_ && step.partial >= 0; ++part)
+        std::fill_n(partial(scratch, part, step), elements, neutral(step));
+    }
+  }
+
+  void run(Operands operands, std::byte* scratch, int64_t first, int64_t count) const override {
+    in_parallel(threads_, count, [&](int part, int64_t begin, int64_t end) {
+      std::array<std::byte*, kMostInstructions> origins;
+      for (size_t i = 0; i < operands.size(); ++i) {
+        const TileStep& step = tiling_.steps[operands_[i].step];
+        const Access& access = step.instruction.access;
+        std::byte*& origin = origins[operands_[i].step];
+        if (step.partial >= 0) {
+          origin = reinterpret_cast<std::byte*>(partial(scratch, part, step));
+          continue;
+        }
+        origin = operands[i] - first * access.strides[0] * size_of(access.dtype);
+        if (!is_reduction(step.instruction.op)) continue;
+        auto* results = reinterpret_cast<float*>(operands[i]);
+        std::fill(results + begin * access.strides[0], results + end * access.strides[0], neutral(step));
+      }
+      interpret(tiling_, origins.data(), first + begin, first + end);
+    });
+  }
+
+  void finish(Operands operands, std::byte* scratch) const override {
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const TileStep& step = tiling_.steps[operands_[i].step];
+      if (step.partial < 0) continue;
+      auto* results = reinterpret_cast<float*>(operands[i]);
+      const int64_t count = operands_[i].elements;
+      std::copy_n(partial(scratch, 0, step), count, results);
+      for (int part = 1; part < threads_; ++part) {
+        std::transform(
+            results, results + count, partial(scratch, part, step), results,
+            [&](float a, float b) { return step.instruction.op == Op::StoreSum ? a + b : std::max(a, b); });
+      }
+    }
+  }
+
+ private:
+  struct Operand {
+    size_t step;
+    int64_t elements;
+  };
+
+  static float neutral(const TileStep& step) { return step.instruction.op == Op::StoreSum ? 0 : -INFINITY; }
+  float* partial(std::byte* scratch, int part, const TileStep& step) const {
+    return reinterpret_cast<float*>(scratch) + part * partials_ + step.partial;
+  }
+
+  Tiling tiling_;
+  int threads_;
+  int64_t points_in_unit_;
+  std::vector<Operand> operands_;
+  int64_t partials_ = 0;
+};
+
+}  // namespace
+
+int64_t Loop::points() const {
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
+}
+
+int64_t Loop::elements(const Access& access) const {
+  int64_t count = 1;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) count *= access.strides[dim] == 0 ? 1 : sizes[dim];
+  return count;
+}
+
+bool is_loop_dtype(DType dtype) {
+  return dtype == DType::Float32 || dtype == DType::BFloat16 || dtype == DType::Bool;
+}
+
+double cost_of(Op op) {
+  switch (op) {
+    case Op::Sqrt:
+    case Op::Divide:
+      return 4;
+    case Op::Exp:
+    case Op::Log:
+      return 8;
+    case Op::Tanh:
+    case Op::Sigmoid:
+    case Op::Gelu:
+    case Op::GeluSlope:
+      return 13;
+    default:
+      return op <= Op::Constant ? 0 : 1.2;
+  }
+}
+
+int64_t Loop::unit_extent(const Access& access) const {
+  int64_t extent = 1;
+  for (size_t dim = 1; dim < sizes.size(); ++dim) extent += (sizes[dim] - 1) * access.strides[dim];
+  return extent;
+}
+
+bool Loop::overlaps_itself(const Access& access) const {
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    const int64_t stride = access.strides[dim];
+    int64_t inner_reach = 0;
+    for (size_t other = 0; other < sizes.size(); ++other) {
+      if (other != dim && access.strides[other] <= stride)
+        inner_reach += (sizes[other] - 1) * access.strides[other];
+    }
+    if (sizes[dim] > 1 && stride > 0 && inner_reach >= stride) return true;
+  }
+  return false;
+}
+
+bool Loop::has_axis(const Instruction& instruction) const {
+  const Access& access = instruction.access;
+  return access.strides[0] >= (is_reduction(instruction.op) ? unit_extent(access) : 1);
+}
+
+std::unique_ptr<Kernel> plan(const Loop& loop, int threads) {
+  return std::make_unique<LoopKernel>(loop, threads);
+}
+
+}  // namespace lockstep::compute

@@ -1,0 +1,174 @@
+#include <algorithm>
+#include <deque>
+#include <numeric>
+
+#include "replay/schedule.h"
+#include "support/arithmetic.h"
+
+namespace lockstep::replay {
+namespace {
+
+// What one kernel's slice should touch, for each thread, to leave room in a second-level cache of 1 MiB.
+constexpr double kSliceBytes = 384 << 10;
+// A kernel that needs slices of more than this many times that does not join a stage that has smaller ones.
+constexpr double kMostOversize = 6;
+// A smaller buffer stays in the cache anyway.
+constexpr int64_t kLargeBytes = 512 << 10;
+// How many nodes in a row may be put off while looking for one that joins.
+constexpr size_t kMostPutOff = 8;
+
+// Whether unit u of the operand lies in the u-th equal part of its buffer.
+bool is_aligned(const Graph& graph, const Node& node, const Operand& operand) {
+  return operand.unit_stride * node.units == graph.buffers[operand.buffer].size &&
+         operand.offset + operand.extent <= operand.unit_stride;
+}
+
+class StageBuilder {
+ public:
+  StageBuilder(const Graph& graph, int first) : graph_(graph), members_{first}, cut_(cut_for(members_)) {}
+
+  bool try_to_add(int index) {
+    const Node& node = graph_.nodes[index];
+    if (node.foreign || graph_.nodes[members_[0]].foreign) return false;
+    bool gains = false;
+    for (const int member : members_) {
+      const Node& earlier = graph_.nodes[member];
+      for (const Operand& theirs : earlier.operands) {
+        for (const Operand& mine : node.operands) {
+          if (mine.buffer != theirs.buffer) continue;
+          const bool in_step = is_aligned(graph_, earlier, theirs) && is_aligned(graph_, node, mine);
+          const bool reads_first_unit = node.is_loop() && !mine.written && mine.unit_stride == 0 &&
+                                        is_aligned(graph_, earlier, theirs) &&
+                                        mine.offset + mine.extent <= theirs.unit_stride;
+          if ((mine.written || theirs.written) && !in_step && !reads_first_unit) return false;
+          gains |= in_step && graph_.buffers[mine.buffer].bytes() >= kLargeBytes;
+        }
+      }
+    }
+    if (!gains) return false;
+    std::vector<int> members = members_;
+    members.push_back(index);
+    const Cut cut = cut_for(members);
+    const bool coarser = members_.size() > 1 && cut.step * cut_.parts > cut_.step * cut.parts;
+    if (cut.step >= cut.parts || (coarser && cut.slice_bytes > kMostOversize * budget())) return false;
+    members_ = std::move(members), cut_ = cut;
+    return true;
+  }
+
+  const std::vector<int>& members() const { return members_; }
+  Stage stage(size_t begin) const {
+    if (members_.size() == 1) return {begin, begin + 1};
+    return {begin, begin + members_.size(), cut_.parts, cut_.step};
+  }
+
+ private:
+  struct Cut {
+    int64_t parts = 0, step = 1;
+    double slice_bytes = 0;
+  };
+
+  double budget() const { return kSliceBytes * graph_.threads; }
+
+  Cut cut_for(const std::vector<int>& members) const {
+    Cut cut;
+    for (const int member : members) cut.parts = std::gcd(cut.parts, graph_.nodes[member].units);
+    double bytes = 1;
+    for (const int member : members) {
+      const Node& node = graph_.nodes[member];
+      if (node.foreign) continue;
+      cut.step = std::max(cut.step, divide_up(node.kernel->grain(), node.units / cut.parts));
+      double touched = 0;
+      for (const Operand& operand : node.operands)
+        touched += std::min(operand.unit_stride, operand.extent) * node.units *
+                   size_of(graph_.buffers[operand.buffer].dtype);
+      bytes = std::max(bytes, touched);
+    }
+    cut.step = std::max(cut.step, static_cast<int64_t>(budget() / bytes * cut.parts));
+    // Equal slices, none smaller than that, and in whole vectors where the parts are small.
+    cut.step = divide_up(cut.parts, std::max<int64_t>(1, cut.parts / cut.step));
+    if (cut.step > 256) cut.step = round_up(cut.step, 16);
+    cut.slice_bytes = bytes * cut.step / cut.parts;
+    return cut;
+  }
+
+  const Graph& graph_;
+  std::vector<int> members_;
+  Cut cut_;
+};
+
+void shrink_local_buffers(Graph& graph, const std::vector<Stage>& stages) {
+  const std::vector<std::vector<int>> users = graph.users();
+  for (const Stage& stage : stages) {
+    for (size_t i = stage.begin; i < stage.end && stage.parts > 1; ++i) {
+      for (const Operand& operand : graph.nodes[i].operands) {
+        Block& block = graph.buffers[operand.buffer];
+        const auto stays_in_its_slice = [&](size_t user) {
+          const Node& node = graph.nodes[user];
+          return user >= stage.begin && user < stage.end &&
+                 std::ranges::all_of(
+                     node.operands,
+                     [&](const Operand& use) {
+                       return use.buffer != operand.buffer || is_aligned(graph, node, use);
+                     });
+        };
+        if (block.one_slice || !graph.is_temporary(operand.buffer) ||
+            !std::ranges::all_of(users[operand.buffer], stays_in_its_slice))
+          continue;
+        block.one_slice = true;
+        block.size = block.size / stage.parts * stage.step;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Stage> cut_into_stages(Graph& graph) {
+  for (Node& node : graph.nodes) {
+    if (node.is_loop()) node.kernel = compute::plan(node.loop, graph.threads);
+  }
+  const auto conflicts = [&](int node, const std::vector<int>& others) {
+    return std::ranges::any_of(
+        others, [&](int other) { return graph.nodes[node].conflicts_with(graph.nodes[other]); });
+  };
+  const auto is_small = [&](int node) {
+    return std::ranges::none_of(graph.nodes[node].operands, [&](const Operand& operand) {
+      return graph.buffers[operand.buffer].bytes() >= kLargeBytes;
+    });
+  };
+  std::deque<int> waiting(graph.nodes.size());
+  std::iota(waiting.begin(), waiting.end(), 0);
+  std::vector<int> order;
+  std::vector<Stage> stages;
+  while (!waiting.empty()) {
+    StageBuilder builder(graph, waiting.front());
+    const bool can_lead = !is_small(waiting.front());
+    waiting.pop_front();
+    // A node that is in the way goes before the stage if it is small and can, and else after it.
+    std::vector<int> put_off;
+    for (size_t failures = 0; can_lead && !waiting.empty() && failures < kMostPutOff; waiting.pop_front()) {
+      const int next = waiting.front();
+      const bool is_free = !conflicts(next, put_off);
+      if (is_free && builder.try_to_add(next)) {
+        failures = 0;
+      } else if (is_free && is_small(next) && !conflicts(next, builder.members())) {
+        stages.push_back({order.size(), order.size() + 1});
+        order.push_back(next);
+      } else {
+        put_off.push_back(next);
+        ++failures;
+      }
+    }
+    waiting.insert(waiting.begin(), put_off.begin(), put_off.end());
+    stages.push_back(builder.stage(order.size()));
+    order.insert(order.end(), builder.members().begin(), builder.members().end());
+  }
+  std::vector<Node> nodes;
+  nodes.reserve(order.size());
+  for (const int index : order) nodes.push_back(std::move(graph.nodes[index]));
+  graph.nodes = std::move(nodes);
+  shrink_local_buffers(graph, stages);
+  return stages;
+}
+
+}  // namespace lockstep::replay

@@ -1,0 +1,270 @@
+#include "replay/recorder.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+#include "kernels/torch_dtype.h"
+#include "lockstep/error.h"
+#include "replay/pause.h"
+#include "replay/seal.h"
+
+namespace lockstep::replay {
+namespace {
+
+using Role = Buffer::Role;
+
+// LibTorch reserves this key, just below autograd, for libraries whose tensors have no memory.
+constexpr c10::DispatchKey kKey = c10::DispatchKey::Fake;
+constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kKey);
+
+// Null also while the recorder itself is at work, and under a Pause.
+thread_local Recorder* listening = nullptr;
+
+at::Generator default_generator() { return at::detail::getDefaultCPUGenerator(); }
+
+// Memory that a from_blob() without a deleter has borrowed may be gone before the tape runs.
+bool is_borrowed(const at::Tensor& tensor) {
+  const c10::DataPtr& memory = memory_of(tensor.storage());
+  return tensor.storage().allocator() == nullptr && memory.get() != nullptr &&
+         memory.get_context() == nullptr;
+}
+
+at::Tensor bytes_of(const Port& port, int64_t count) {
+  return at::empty({0}, at::kByte).set_(port.storage, port.byte_offset, {count});
+}
+
+}  // namespace
+
+bool Recorder::is_available() {
+  static const bool registered = [] {
+    if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKey)) return false;
+    static torch::Library library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
+    library.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
+    return true;
+  }();
+  return registered;
+}
+
+Recorder::Recorder(Signatures& signatures, Run run, std::span<const at::Tensor> inputs)
+    : signatures_(signatures),
+      run_(std::move(run)),
+      generator_state_(default_generator().get_state()),
+      include_(kKey) {
+  if (listening != nullptr) throw InputError("a step with replay cannot run inside another");
+  for (const at::Tensor& input : inputs) {
+    if (input.defined() && input.has_storage()) guard(input, /*written=*/false);
+  }
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  listening = this;
+}
+
+Recorder::~Recorder() {
+  listening = nullptr;
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(was_multithreaded_);
+  clear();
+}
+
+void Recorder::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  Recorder* self = std::exchange(listening, nullptr);
+  const auto resume = c10::make_scope_exit([&] { listening = self; });
+  const c10::impl::ExcludeDispatchKeyGuard not_again(kKey);
+  if (self == nullptr) return op.redispatchBoxed(keys & kBelow, stack);
+
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  std::shared_ptr<const Signature> signature = self->signatures_.find(op, arguments);
+  const Signature::Kind kind = signature->kind;
+  if (kind == Signature::Kind::Deferred && self->defer(std::move(signature), *stack)) return;
+  if (kind == Signature::Kind::Bernoulli && self->draw_mask(*stack)) return;
+  if (kind != Signature::Kind::Metadata || keys.has(c10::DispatchKey::Python))
+    self->make_way_for(op, arguments);
+  op.redispatchBoxed(keys & kBelow, stack);
+}
+
+bool Recorder::defer(std::shared_ptr<const Signature> signature, Stack& stack) {
+  c10::SmallVector<at::Tensor, 8> inputs, outputs;
+  for (const c10::IValue& argument : torch::jit::last(stack, signature->arguments.size()))
+    for_each_operand(argument, [&](const at::Tensor& tensor) { inputs.push_back(tensor); });
+  c10::SmallVector<Place, 8> places;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (is_borrowed(inputs[i])) {
+      if (signature->written[i]) return false;
+      const Directly directly;
+      const at::Tensor all = inputs[i].as_strided({extent_of(inputs[i])}, {1});
+      inputs[i] = tensor_on(all.clone().storage(), inputs[i], 0);
+    }
+    const std::optional<Place> place = place_of(inputs[i], signature->written[i]);
+    if (!place) return false;
+    places.push_back(*place);
+  }
+  for (size_t i = 0; i < signature->outputs.size(); ++i) {
+    if (const int alias = signature->aliases[i]; alias >= 0) {
+      outputs.push_back(inputs[alias]);
+      places.push_back(Place(places[alias]));
+      continue;
+    }
+    const at::Tensor& form = signature->outputs[i];
+    const Buffer buffer{*kernels::dtype_of(form.scalar_type()), extent_of(form)};
+    c10::Storage storage = empty_storage(buffer.bytes());
+    seal(storage);
+    outputs.push_back(tensor_on(storage, form, 0));
+    places.push_back({add(buffer, {std::move(storage)}), 0});
+  }
+  tape_.places.insert(tape_.places.end(), places.begin(), places.end());
+  torch::jit::drop(stack, signature->arguments.size());
+  push_with(stack, signature->results, outputs.data());
+  tape_.calls.push_back(std::move(signature));
+  return true;
+}
+
+bool Recorder::draw_mask(Stack& stack) {
+  const auto arguments = torch::jit::last(stack, 3);
+  const at::Tensor self = arguments[0].toTensor();
+  const Draw draw{arguments[2].toOptional<at::Generator>().value_or(default_generator()),
+                  arguments[1].toDouble(), self.numel()};
+  if (!self.is_non_overlapping_and_dense() || draw.count == 0 || !(draw.p >= 0 && draw.p <= 1)) return false;
+  const c10::Storage mask = draw();
+  events_.draws.emplace_back(draw, mask.getWeakStorageImpl());
+  static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+  const at::Tensor form = at::detail::empty_strided_meta(self.sizes(), self.strides(), at::kBool);
+  torch::jit::drop(stack, 3);
+  torch::jit::push(stack, self, tensor_on(mask, form, 0), false);
+  listening = this;
+  intercept(copy, self.key_set(), &stack);
+  return true;
+}
+
+// Readies memory for an operation that runs at once.
+void Recorder::make_way_for(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (schema.name() == "aten::empty") return;
+  if (events_.immediate.empty()) events_.immediate = schema.name();
+  events_.irreversible |= !schema.name().starts_with("aten::");
+  bool has_operands = false;
+  for (const c10::IValue& argument : arguments)
+    for_each_operand(argument, [&](const auto&) { has_operands = true; });
+  if (!has_operands && !events_.irreversible) return;
+
+  const Directly directly;
+  const auto keep = [&](const at::Tensor& tensor) {
+    if (!events_.irreversible) earlier_values_.emplace_back(tensor, tensor.clone());
+  };
+  for (const c10::Storage& storage : sealed_) unseal(storage);
+  for (size_t i = 0; i < ports_.size(); ++i) {
+    if (written_[i] && tape_.buffers[i].role == Role::External)
+      keep(bytes_of(ports_[i], tape_.buffers[i].bytes()));
+  }
+  flush();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!schema.is_mutable({c10::SchemaArgType::input, i})) continue;
+    for_each_operand(arguments[i], [&](const at::Tensor& tensor) { keep(tensor.alias()); });
+  }
+}
+
+int Recorder::add(const Buffer& buffer, Port port) {
+  const int index = static_cast<int>(ports_.size());
+  buffers_of_[port.storage.unsafeGetStorageImpl()].push_back(index);
+  tape_.buffers.push_back(buffer);
+  ports_.push_back(std::move(port));
+  written_.push_back(false);
+  return index;
+}
+
+// An external buffer is the range that a tensor spans, not its whole storage. So a batch may lie anywhere in
+// a data set, and the parameters of one bucket do not depend on each other. Gives nothing if the tape could
+// not then tell that two tensors overlap.
+std::optional<Place> Recorder::place_of(const at::Tensor& tensor, bool written) {
+  const Buffer wanted{*kernels::dtype_of(tensor.scalar_type()), extent_of(tensor), Role::External};
+  const int64_t begin = tensor.storage_offset() * tensor.element_size(), end = begin + wanted.bytes();
+  std::optional<Place> place;
+  for (const int index : buffers_of_[tensor.storage().unsafeGetStorageImpl()]) {
+    const Buffer& buffer = tape_.buffers[index];
+    const int64_t first = ports_[index].byte_offset, last = first + buffer.bytes();
+    if (!place && buffer.dtype == wanted.dtype && begin >= first && (end <= last || begin == end)) {
+      place = {index, (begin - first) / tensor.element_size()};
+    } else if (buffer.role != Role::External ||
+               (begin < last && first < end && (written || written_[index]))) {
+      return std::nullopt;
+    }
+  }
+  const bool is_new = !place;
+  if (is_new) place = {add(wanted, {tensor.storage(), begin}), 0};
+  if (tape_.buffers[place->buffer].role == Role::External &&
+      (is_new || (written && !written_[place->buffer])))
+    guard(tensor, written);
+  if (written) written_[place->buffer] = true;
+  return place;
+}
+
+// Seals memory that was there before, unless other threads may be at work on other parts of it.
+void Recorder::guard(const at::Tensor& tensor, bool written) {
+  const c10::Storage& storage = tensor.storage();
+  if (written && c10::impl::cow::is_cow_data_ptr(memory_of(storage))) {
+    unseal(storage);
+    storage.mutable_data();  // takes a copy of its own
+  }
+  if (storage.allocator() == nullptr || !(written || tensor.nbytes() == storage.nbytes())) return;
+  seal(storage);
+  sealed_.push_back(storage);
+}
+
+void Recorder::flush() {
+  const auto start_afresh = c10::make_scope_exit([&] { clear(); });
+  if (tape_.calls.empty()) return;
+  for (size_t i = 0; i < ports_.size(); ++i) {
+    Buffer& buffer = tape_.buffers[i];
+    const c10::Storage& storage = ports_[i].storage;
+    if (buffer.role != Role::External) {
+      if (storage.use_count() > 1) buffer.role = Role::Output;
+    } else if (buffer.size > 0 &&
+               (memory_of(storage).get() == nullptr ||
+                ports_[i].byte_offset + buffer.bytes() > static_cast<int64_t>(storage.nbytes()))) {
+      throw InputError(
+          "a tensor that the step uses has no memory: it was freed, or is from a step that failed");
+    }
+  }
+  tape_.threads = at::get_num_threads();
+  run_(std::move(tape_), ports_);
+}
+
+void Recorder::clear() {
+  for (const c10::Storage& storage : sealed_) {
+    if (memory_of(storage).get() != nullptr || storage.nbytes() == 0) unseal(storage);
+  }
+  sealed_.clear();
+  tape_ = {};
+  ports_.clear();
+  written_.clear();
+  buffers_of_.clear();
+}
+
+void Recorder::finish() {
+  listening = nullptr;
+  flush();
+}
+
+void Recorder::undo() {
+  listening = nullptr;
+  clear();
+  const Directly directly;
+  for (; !earlier_values_.empty(); earlier_values_.pop_back())
+    earlier_values_.back().first.copy_(earlier_values_.back().second);
+  default_generator().set_state(generator_state_);
+}
+
+Pause::Pause() : recorder_(listening) {
+  if (recorder_ == nullptr) return;
+  listening = nullptr;
+  auto go_on = c10::make_scope_exit([&] { listening = recorder_; });
+  recorder_->events_.irreversible = true;
+  recorder_->flush();
+  go_on.release();
+}
+
+Pause::~Pause() {
+  if (recorder_ != nullptr) listening = recorder_;
+}
+
+}  // namespace lockstep::replay

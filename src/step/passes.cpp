@@ -1,0 +1,80 @@
+#include "step/passes.h"
+
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "lockstep/autocast.h"
+
+namespace lockstep::step {
+namespace {
+
+// All that a model's code is likely to depend on, and that can be seen without running it.
+std::vector<int64_t> facts_about(const parallel::Replica& replica) {
+  const std::vector<bool> modes = replica.model().modes();
+  std::vector<int64_t> facts(modes.begin(), modes.end());
+  facts.push_back(at::autocast::is_autocast_enabled(at::kCPU)
+                      ? static_cast<int>(at::autocast::get_autocast_dtype(at::kCPU))
+                      : -1);
+  const auto add = [&](const NamedTensors& tensors) {
+    for (const auto& [name, tensor] : tensors) {
+      facts.push_back(tensor.has_storage() ? reinterpret_cast<intptr_t>(tensor.const_data_ptr()) : 0);
+      facts.push_back(tensor.numel() << 2 | tensor.requires_grad() << 1 | tensor.grad().defined());
+    }
+  };
+  add(replica.parameters());
+  add(replica.model().buffers());
+  return facts;
+}
+
+}  // namespace
+
+Passes::Passes(const TrainStepOptions& options)
+    : autocast_(options.autocast), replay_(options.replay), check_every_(options.replay_check_every) {}
+
+Passes::Results Passes::run(const parallel::Replica& replica, int64_t count, const Forward& forward,
+                            const std::vector<at::Tensor>& batch) {
+  *count_.mutable_data_ptr<double>() = static_cast<double>(count);
+  reached_backward_ = false;
+  if (!replay_) return run_code(forward);
+
+  const std::vector<parallel::Slot*>& slots = replica.buckets().slots();
+  std::vector<bool> had_gradient;
+  for (const parallel::Slot* slot : slots) had_gradient.push_back(slot->has_gradient());
+  const auto body = [&] {
+    // The player may stop this and start it again.
+    for (const parallel::Slot* slot : slots) slot->expose(had_gradient[slot->index]);
+    const auto [loss, outputs] = run_code(forward);
+    replay::Tensors results = {loss, outputs};
+    for (const parallel::Slot* slot : slots)
+      results.push_back(slot->has_gradient() ? slot->gradient : at::Tensor());
+    return results;
+  };
+  replay::Tensors results;
+  if (batch.empty()) {
+    player_.run([&] { results = body(); });
+  } else {
+    reached_backward_ = true;  // unless the code runs, and stops sooner
+    results = player_.run({batch, facts_about(replica), check_every_}, body);
+  }
+  for (const parallel::Slot* slot : slots) slot->expose(results[2 + slot->index].defined());
+  return {results[0], results[1]};
+}
+
+Passes::Results Passes::run_code(const Forward& forward) {
+  reached_backward_ = false;
+  const at::AutoGradMode with_grad(true);
+  const auto [loss, outputs] = autocast_ ? (Autocast(autocast_), forward()) : forward();
+  if (loss.numel() != 1)
+    throw InputError(c10::str("the loss must be one number, not of shape ", loss.sizes()));
+  in_backward_ = reached_backward_ = true;
+  const auto leave = c10::make_scope_exit([&] { in_backward_ = false; });
+  loss.backward(count_.to(loss.options()).expand(loss.sizes()));
+  return {loss.detach(), outputs};
+}
+
+// Moving each gradient at once finds it in the cache, and frees its memory for the rest of backward.
+void Passes::on_gradient(const parallel::Replica& replica, const at::Tensor& parameter) const {
+  if (const auto* slot = in_backward_ ? replica.slot_of(parameter) : nullptr) slot->collect();
+}
+
+}  // namespace lockstep::step
