@@ -1,11 +1,8 @@
 // Times the compute kernels beside ATen's, on the layers of common models.
-//
-//   kernel_speed [--bf16] [--threads N] [--contiguous] [--alone] [PATTERN]
-//
-// PATTERN selects layers by name. Weights are channels-last unless --contiguous, and --alone leaves ATen out.
 // Each run takes another copy of the weights, which so come from memory as they do in a large model.
 
 #include <fmt/format.h>
+#include <hwy/targets.h>
 #include <malloc.h>
 #include <torch/torch.h>
 
@@ -111,7 +108,7 @@ double milliseconds_of(const std::function<void(size_t)>& run) {
 }
 
 struct Bench {
-  bool bf16 = false, contiguous = false, alone = false;
+  bool bf16 = false, contiguous = false, alone = false, sliced = false, avx2 = false;
   int threads = 1;
 
   using Tensors = std::vector<Tensor>;
@@ -142,7 +139,9 @@ struct Bench {
       for (const Tensor& operand : copies[turn % copies.size()])
         addresses.push_back(static_cast<std::byte*>(operand.data_ptr()));
       kernel->prepare(addresses, scratch);
-      kernel->run(addresses, scratch, 0, units);
+      const int64_t slice = sliced ? kernel->grain() : units;
+      for (int64_t first = 0; first < units; first += slice)
+        kernel->run(addresses, scratch, first, std::min(slice, units - first));
       kernel->finish(addresses, scratch);
     });
     fmt::print("{:36} {:8.3f} {:8.0f} {:8} {:6}", name, ours, operations / ours / 1e6, room.numel() >> 10,
@@ -273,11 +272,15 @@ int main(int argc, char** argv) {
   std::string pattern;
   CLI::App app;
   app.add_flag("--bf16", bench.bf16);
-  app.add_flag("--contiguous", bench.contiguous);
-  app.add_flag("--alone", bench.alone);
+  app.add_flag("--contiguous", bench.contiguous, "Weights are contiguous, not channels-last");
+  app.add_flag("--alone", bench.alone, "Leave ATen out");
+  app.add_flag("--sliced", bench.sliced,
+               "Run in slices of the grain, all on the same images or rows, which so stay in the cache");
+  app.add_flag("--avx2", bench.avx2, "Keep our kernels from AVX-512");
   app.add_option("--threads", bench.threads)->check(CLI::PositiveNumber);
-  app.add_option("pattern", pattern);
+  app.add_option("pattern", pattern, "Selects layers by name");
   CLI11_PARSE(app, argc, argv);
+  if (bench.avx2) hwy::DisableTargets(HWY_AVX3 | HWY_AVX3_DL);
 
   // ATen allocates its results, and is at its best if that brings no page faults.
   mallopt(M_MMAP_MAX, 0);

@@ -1,8 +1,12 @@
 #include "compute/convolution.h"
 
+#include <cmath>
+
 #include "compute/direct.h"
+#include "compute/filters.h"
 #include "compute/matmul.h"
 #include "compute/planning.h"
+#include "compute/widened.h"
 #include "compute/winograd.h"
 
 namespace lockstep::compute {
@@ -38,12 +42,57 @@ std::unique_ptr<Kernel> plan_pointwise(const Convolution& convolution, int threa
   if (convolution.product == Product::WeightGradient)
     matmul = {convolution.dtype, 1,          out,        in,    all,
               {0, 1, out},       {0, in, 1}, {0, in, 1}, false, Matmul::Axis::K};
-  std::unique_ptr<Kernel> kernel = plan(matmul, threads);
-  return kernel ? std::make_unique<Pointwise>(std::move(kernel), pixels) : nullptr;
+  return std::make_unique<Pointwise>(plan(matmul, threads), pixels);
 }
 
 bool is_pointwise(const Window& window) {
   return window.taps == 1 && window.stride == 1 && window.padding == 0;
+}
+
+/// Null if it would not take under `cycles_to_beat`.
+std::unique_ptr<Kernel> plan_float32(const Convolution& convolution, int threads, double cycles_to_beat) {
+  const double direct = direct_cycles(convolution);
+  if (auto kernel = plan_winograd(convolution, threads, std::min(direct, cycles_to_beat))) return kernel;
+  if (direct >= cycles_to_beat) return nullptr;
+  if (convolution.groups == 1 && is_pointwise(convolution.rows) && is_pointwise(convolution.columns))
+    return plan_pointwise(convolution, threads);
+  return plan_direct(convolution, threads);
+}
+
+/// An estimate. With dot products of pairs, ATen does every tap at nearly twice the rate of float32.
+double aten_bfloat16_cycles(const Convolution& convolution) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("amx-bf16")) return 0;
+  if (!__builtin_cpu_supports("avx512bf16")) return INFINITY;
+  const Channels channels(convolution);
+  if (channels.depthwise) return 0;
+  const double pixels = convolution.batch * convolution.rows.out * convolution.columns.out;
+  const double pairs = convolution.rows.taps * convolution.columns.taps * divide_up(channels.k, 2);
+  return channels.groups * divide_up(channels.n, kLine) * (pixels * (0.55 * pairs + 4) + 16 * pairs);
+#else
+  return 0;
+#endif
+}
+
+/// Float32 wins where Winograd's filters or the skipping of padding save over half of the arithmetic.
+std::unique_ptr<Kernel> plan_bfloat16(Convolution convolution, int threads) {
+  const Window &rows = convolution.rows, &columns = convolution.columns;
+  const DenseOperand input = {rows.in * columns.in * convolution.in_channels, true};
+  const DenseOperand output = {rows.out * columns.out * convolution.out_channels, true};
+  const DenseOperand weight = {rows.taps * columns.taps * convolution.in_channels / convolution.groups *
+                               convolution.out_channels};
+  std::vector<DenseOperand> operands = {input, weight, output};
+  if (convolution.product == Product::InputGradient) operands = {output, weight, input};
+  if (convolution.product == Product::WeightGradient) operands = {output, input, weight};
+  operands[2].written = true;
+  if (convolution.product == Product::Output && convolution.has_bias)
+    operands.push_back({convolution.out_channels});
+
+  convolution.dtype = kernels::DType::Float32;
+  const double converting = 0.2 * (convolution.batch * (input.elements + output.elements) + weight.elements);
+  std::unique_ptr<Kernel> kernel =
+      plan_float32(convolution, threads, aten_bfloat16_cycles(convolution) - converting);
+  return kernel ? widened(std::move(kernel), operands, threads) : nullptr;
 }
 
 }  // namespace
@@ -56,11 +105,9 @@ std::unique_ptr<Kernel> plan(const Convolution& convolution, int threads) {
                 columns.in, columns.out}) < 1 ||
       rows.taps * columns.taps > kMostTaps)
     return nullptr;
-  if (convolution.groups == 1 && is_pointwise(rows) && is_pointwise(columns))
-    return plan_pointwise(convolution, threads);
-  if (convolution.dtype != kernels::DType::Float32) return nullptr;
-  if (auto kernel = plan_winograd(convolution, threads, direct_cycles(convolution))) return kernel;
-  return plan_direct(convolution, threads);
+  if (convolution.dtype == kernels::DType::BFloat16) return plan_bfloat16(convolution, threads);
+  return convolution.dtype == kernels::DType::Float32 ? plan_float32(convolution, threads, INFINITY)
+                                                      : nullptr;
 }
 
 }  // namespace lockstep::compute

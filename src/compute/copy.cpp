@@ -1,5 +1,7 @@
 #include "compute/copy.h"
 
+#include <hwy/cache_control.h>
+
 #include <utility>
 
 #undef HWY_TARGET_INCLUDE
@@ -132,6 +134,17 @@ void pack(float* to, int64_t width, int64_t panel_stride, View<const From> from,
   }
 }
 
+void stream_zeros(View<float> to, int64_t rows, int64_t columns) {
+  const hwy::HWY_NAMESPACE::ScalableTag<float> tag;
+  for (int64_t i = 0; i < rows; ++i) {
+    float *at = to.from(i, 0).data, *const end = at + columns;
+    for (; at < end && reinterpret_cast<uintptr_t>(at) % sizeof(Floats) != 0; ++at) *at = 0;
+    for (; end - at >= kLanes; at += hwy::HWY_NAMESPACE::Lanes(tag)) Stream(Zero(tag), tag, at);
+    std::fill(at, end, 0.0F);
+  }
+  hwy::FlushStream();
+}
+
 // Highway exports no templates.
 constexpr auto& copy_floats = copy_view<float, float>;
 constexpr auto& copy_wider = copy_view<float, BFloat16>;
@@ -151,6 +164,7 @@ HWY_EXPORT(copy_wider);
 HWY_EXPORT(copy_narrower);
 HWY_EXPORT(pack_floats);
 HWY_EXPORT(pack_wider);
+HWY_EXPORT(stream_zeros);
 HWY_EXPORT(scatter);
 HWY_EXPORT(gather);
 
@@ -174,6 +188,10 @@ void pack_panels(float* to, int64_t width, int64_t panel_stride, View<const floa
 void pack_panels(float* to, int64_t width, int64_t panel_stride, View<const BFloat16> from, int64_t rows,
                  int64_t columns) {
   HWY_DYNAMIC_DISPATCH(pack_wider)(to, width, panel_stride, from, rows, columns);
+}
+
+void zero_uncached(View<float> to, int64_t rows, int64_t columns) {
+  HWY_DYNAMIC_DISPATCH(stream_zeros)(to, rows, columns);
 }
 
 void scatter_columns(float* to, const int32_t* places, const float* from, int64_t from_row, int64_t rows,

@@ -27,6 +27,9 @@ void pack_panels(float* to, int64_t width, int64_t panel_stride, View<const floa
 void pack_panels(float* to, int64_t width, int64_t panel_stride, View<const BFloat16> from, int64_t rows,
                  int64_t columns);
 
+/// For memory that will not be read soon: where the processor can, it is written without being fetched first.
+void zero_uncached(View<float> to, int64_t rows, int64_t columns);
+
 /// Marks a line that a table of places leaves out.
 inline constexpr int32_t kNowhere = -1;
 

@@ -8,6 +8,8 @@
 
 #include "compute/direct.h"
 
+#include <utility>
+
 #include "compute/copy.h"
 #include "compute/filters.h"
 #include "compute/microkernel.h"
@@ -39,6 +41,7 @@ Blocking blocking_of(const Channels& channels, int64_t taps, int64_t least_n, in
   const int64_t padded = round_up(channels.n, channels.width);
   if (channels.depthwise || channels.groups * taps * channels.k * padded <= 3 * kCachedFloats / 2)
     return {true, channels.k, channels.n};
+
   const int64_t most_k = std::min<int64_t>(kCachedFloats / (taps * std::min(padded, least_n)), 512);
   const int64_t k = std::min(channels.k, even_block(channels.k, most_k, kLine));
   const int64_t most_n = std::min(kCachedFloats / (taps * k), channels.groups * padded / parts);
@@ -72,6 +75,7 @@ class Direct : public Kernel {
   int64_t multiplications(int64_t samples) const {
     return samples * regions_.contacts * channels_.k * channels_.groups * round_up(channels_.n, kLine);
   }
+  int64_t multiply_adds(int64_t samples) const { return multiplications(samples) / tiling().lanes; }
   int64_t group_floats() const { return filters_.floats(blocking_.n); }
   int64_t weight_floats() const { return (blocking_.resident ? channels_.groups : 1) * group_floats(); }
   int64_t k_blocks() const { return divide_up(channels_.k, blocking_.k); }
@@ -88,17 +92,24 @@ class Direct : public Kernel {
   int64_t source_offset(const Patch& patch) const { return patch.group * channels_.k + patch.first_k; }
   int64_t target_offset(const Patch& patch) const { return patch.group * channels_.n + patch.first_n; }
 
-  /// Calls body(region's index, begin, end) for a part's share of the pixels, at most `most` at a time and in
-  /// multiples of `unit`. It advances through all regions together, as they read the same sources.
+  /// A part's share of a slice's pixels.
+  struct Share {
+    int64_t samples;
+    int part, parts;
+    Prefetch* prefetch;
+  };
+
+  /// Calls body(region's index, begin, end) for at most `most` pixels at a time, in multiples of `unit`. It
+  /// advances through all regions together, in rounds, as they read the same sources.
   template <class Body>
-  void for_each_batch(int64_t samples, int part, int parts, int64_t most, int64_t unit,
-                      const Body& body) const {
-    const int64_t rounds = divide_up(samples * regions_.largest, parts * kPixels);
-    for (int64_t round = part * rounds; round < (part + 1) * rounds; ++round) {
+  void for_each_batch(const Share& share, int64_t most, int64_t unit, const Body& body) const {
+    const int64_t own = divide_up(share.samples * regions_.largest, share.parts * kPixels),
+                  rounds = own * share.parts;
+    for (int64_t round = share.part * own; round < (share.part + 1) * own; ++round) {
       for (size_t index = 0; index < regions_.all.size(); ++index) {
-        const int64_t pixels = samples * regions_.all[index].pixels_per_sample;
-        const int64_t end = boundary(pixels, round + 1, parts * rounds, unit);
-        for (int64_t begin = boundary(pixels, round, parts * rounds, unit); begin < end; begin += most)
+        const int64_t pixels = share.samples * regions_.all[index].pixels_per_sample;
+        const int64_t end = boundary(pixels, round + 1, rounds, unit);
+        for (int64_t begin = boundary(pixels, round, rounds, unit); begin < end; begin += most)
           body(index, begin, std::min(end, begin + most));
       }
     }
@@ -137,9 +148,10 @@ class DirectImages final : public Direct {
 
   void run(Operands operands, std::byte* scratch, int64_t /*first*/, int64_t count) const override {
     const int parts = parts_for(multiplications(count), parts_);
+
     if (blocking_.resident) {
       return in_parts(threads_, parts, [&](int part) {
-        convolve(operands, count, part, parts, as(scratch), patch_at(0), channels_.groups);
+        convolve(operands, {count, part, parts}, as(scratch), patch_at(0), channels_.groups);
       });
     }
     const int64_t columns = patches() / k_blocks();
@@ -149,7 +161,10 @@ class DirectImages final : public Direct {
       const int64_t end = boundary(columns, part % across + 1, across) * k_blocks();
       for (int64_t index = boundary(columns, part % across, across) * k_blocks(); index < end; ++index) {
         filters_.pack(packed, as(operands[1]), patch_at(index));
-        convolve(operands, count, part / across, down, packed, patch_at(index), 1);
+        Prefetch next;
+        if (index + 1 < end) filters_.foresee(next, as(operands[1]), patch_at(index + 1));
+        Prefetch* const weights = next.during(multiply_adds(count) / patches() / down);
+        convolve(operands, {count, part / across, down, weights}, packed, patch_at(index), 1);
       }
     });
   }
@@ -177,11 +192,11 @@ class DirectImages final : public Direct {
   }
 
   /// With `patch` of each of `groups` groups.
-  void convolve(Operands operands, int64_t samples, int part, int parts, const float* packed,
-                const Patch& patch, int64_t groups) const {
+  void convolve(Operands operands, const Share& share, const float* packed, const Patch& patch,
+                int64_t groups) const {
     std::array<Row, kPixels> rows;
-    const int64_t most = patch.n > channels_.width ? kRowChunk : kPixels;
-    for_each_batch(samples, part, parts, most, 12, [&](size_t index, int64_t begin, int64_t end) {
+    const int64_t most = patch.n > channels_.width && !channels_.depthwise ? kRowChunk : kPixels;
+    for_each_batch(share, most, 12, [&](size_t index, int64_t begin, int64_t end) {
       const Region& region = regions_.all[index];
       Row* row = rows.data();
       region.for_each_run(begin, end,
@@ -204,7 +219,8 @@ class DirectImages final : public Direct {
                   .rows = rows.data(),
                   .stretches = patch.k == blocking_.k ? sum.in_whole_block : sum.in_last_block,
                   .bias = has_bias_ && patch.first_k == 0 ? as(operands[3]) + column : nullptr,
-                  .accumulate = patch.first_k > 0});
+                  .accumulate = patch.first_k > 0,
+                  .prefetch = share.prefetch});
       }
     });
   }
@@ -215,12 +231,14 @@ class DirectImages final : public Direct {
 
 class DirectWeights final : public Direct {
  public:
-  DirectWeights(const Convolution& convolution, int threads) : Direct(convolution, threads, 128) {
+  DirectWeights(const Convolution& convolution, int threads)
+      : Direct(convolution, threads, convolution.rows.taps * convolution.columns.taps > 1 ? 64 : 256) {
     // Pixels that lie far apart would meet in a few of the cache's sets.
-    copies_input_ = k_blocks() > 1 ||
-                    (channels_.source * convolution.columns.stride > 8 * kLine && channels_.k > 2 * kLine);
-    copies_gradient_ = copies_input_ || (channels_.n > 4 * kLine && !channels_.depthwise);
-    if (copies_input_) return;
+    copies_gradient_ = channels_.target > 4 * kLine && channels_.n > kLine && !channels_.depthwise;
+    const bool by_taps = k_blocks() > 1 || channels_.k >= kRowChunk;
+    copies_input_ =
+        by_taps && copies_gradient_ && channels_.source > 8 * kLine && blocking_.n > 2 * channels_.width;
+    if (by_taps) return;
     for (const Region& region : regions_.all) {
       std::vector<Row>& rows = rows_.emplace_back();
       for (const Contact& contact : region.contacts)
@@ -238,13 +256,17 @@ class DirectWeights final : public Direct {
 
   void run(Operands operands, std::byte* scratch, int64_t first, int64_t count) const override {
     const int parts = parts_for(multiplications(count), parts_);
+
     in_parts(threads_, parts, [&](int part) {
       float* sums = as(scratch) + part * part_floats();
       if (blocking_.resident)
-        return add_up(operands, count, part, parts, sums, patch_at(0), channels_.groups);
+        return add_up(operands, {count, part, parts}, sums, patch_at(0), channels_.groups);
       for (int64_t i = boundary(patches(), part, parts); i < boundary(patches(), part + 1, parts); ++i) {
         std::fill_n(sums, weight_floats(), 0.0F);
-        add_up(operands, count, 0, 1, sums, patch_at(i), 1);
+        Prefetch gradient;
+        filters_.foresee(gradient, as(operands[2]), patch_at(i));
+        Prefetch* const weights = gradient.during(multiply_adds(count) / patches());
+        add_up(operands, {count, 0, 1, weights}, sums, patch_at(i), 1);
         filters_.unpack(as(operands[2]), sums, patch_at(i), first > 0);
       }
     });
@@ -266,10 +288,9 @@ class DirectWeights final : public Direct {
     return weight_floats() + gradient_floats() + (copies_input_ ? kPixels * kRowChunk : 0);
   }
 
-  void add_up(Operands operands, int64_t samples, int part, int parts, float* sums, const Patch& patch,
-              int64_t groups) const {
+  void add_up(Operands operands, const Share& share, float* sums, const Patch& patch, int64_t groups) const {
     std::array<Stretch, kPixels> runs;
-    for_each_batch(samples, part, parts, kPixels, kRowChunk, [&](size_t index, int64_t begin, int64_t end) {
+    for_each_batch(share, kPixels, kRowChunk, [&](size_t index, int64_t begin, int64_t end) {
       if (regions_.all[index].contacts.empty()) return;
       for (int64_t group = 0; group < groups; ++group) {
         Stretch* run = runs.data();
@@ -279,62 +300,70 @@ class DirectWeights final : public Direct {
         Patch own = patch;
         own.group += group;
         add_runs(operands, index, {runs.data(), run}, own, sums + group * group_floats(),
-                 sums + weight_floats());
+                 sums + weight_floats(), share.prefetch);
       }
     });
   }
 
   void add_runs(Operands operands, size_t index, std::span<Stretch> runs, const Patch& patch, float* sums,
-                float* copies) const {
+                float* copies, Prefetch* prefetch) const {
     const Region& region = regions_.all[index];
     const int64_t width = channels_.width;
-    const float* input = as(operands[1]) + source_offset(patch);
     Block block = {.form = form(),
+                   .m = patch.k,
                    .n = patch.n,
+                   .a = as(operands[1]) + source_offset(patch),
+                   .a_row = 1,
+                   .a_step = region.sides[2].source_step,
                    .b = as(operands[0]) + target_offset(patch),
                    .b_step = region.sides[2].target_step,
+                   .c = sums,
+                   .c_row = width,
                    .c_panel = filters_.panel_stride(),
-                   .accumulate = true};
+                   .stretches = runs,
+                   .accumulate = true,
+                   .prefetch = prefetch};
     if (copies_gradient_) {
-      for (Stretch& run : runs) {
-        pack_panels(copies + block.k * width, width, kPixels * width, {block.b + run.b, block.b_step},
-                    run.steps, patch.n);
-        run.b = block.k * width;
-        block.k += run.steps;
+      for (int64_t at = 0; Stretch& run : runs) {
+        pack_panels(copies + at, width, kPixels * width, {block.b + run.b, block.b_step}, run.steps, patch.n);
+        run.b = std::exchange(at, at + run.steps * width);
       }
       block.b = copies;
       block.b_step = width;
       block.b_panel = kPixels * width;
     }
-    if (!copies_input_) {
-      block.m = patch.k * std::ssize(region.contacts);
-      block.a = input;
-      block.a_step = region.sides[2].source_step;
-      block.c = sums;
+    if (!rows_.empty()) {
+      block.m = std::ssize(rows_[index]);
       block.rows = rows_[index].data();
-      block.stretches = runs;
       return multiply(block);
     }
-    float* const input_copy = copies + gradient_floats();
-    block.a = input_copy;
-    block.a_row = 1;
-    block.a_step = kRowChunk;
-    block.c_row = width;
-    for (int64_t k = 0; k < patch.k; k += kRowChunk) {
-      block.m = std::min(kRowChunk, patch.k - k);
-      for (const Contact& contact : region.contacts) {
-        for (const Stretch& run : runs) {
-          copy({input_copy + run.b / width * kRowChunk, kRowChunk},
-               {input + run.a + contact.source + k, region.sides[2].source_step}, run.steps, block.m);
-        }
-        block.c = sums + contact.tap * filters_.tap_stride() + k * width;
-        multiply(block);
-      }
+    for (const Contact& contact : region.contacts) {
+      Block of_tap = block;
+      of_tap.a += contact.source;
+      of_tap.c += contact.tap * filters_.tap_stride();
+      copies_input_ ? multiply_copied(of_tap, copies + gradient_floats()) : multiply(of_tap);
     }
   }
 
-  bool copies_input_, copies_gradient_;
-  // For each region, unless the input is copied: a row for each contact and input channel.
+  /// Gathers a few rows of `a` at a time. `b` has been copied, so its steps follow each other.
+  static void multiply_copied(const Block& block, float* rows) {
+    for (int64_t row = 0; row < block.m; row += kRowChunk) {
+      Block part = block;
+      part.m = std::min(kRowChunk, block.m - row);
+      for (const Stretch& run : std::exchange(part.stretches, {})) {
+        copy({rows + part.k * kRowChunk, kRowChunk}, View{block.a + run.a + row, block.a_step}, run.steps,
+             part.m);
+        part.k += run.steps;
+      }
+      part.a = rows;
+      part.a_step = kRowChunk;
+      part.c += row * block.c_row;
+      multiply(part);
+    }
+  }
+
+  bool copies_gradient_, copies_input_;
+  // For each region, if a tap has few input channels: a row for each contact and input channel.
   std::vector<std::vector<Row>> rows_;
 };
 

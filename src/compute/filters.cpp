@@ -52,6 +52,17 @@ int64_t Filters::offset_of(const Patch& patch) const {
   return (patch.group * channels_.n + patch.first_n) * output_stride_ + patch.first_k * input_stride_;
 }
 
+void Filters::foresee(Prefetch& prefetch, const float* weights, const Patch& patch) const {
+  const int64_t outputs = backward_ ? patch.k : patch.n, inputs = backward_ ? patch.n : patch.k;
+  const int64_t tap_stride = output_stride_ / taps_;
+  weights += offset_of(patch);
+  if (!by_taps_) return prefetch.add(View{weights, output_stride_}, outputs, inputs * taps_);
+  if (used_taps_ == taps_) return prefetch.add(View{weights, tap_stride}, outputs * taps_, inputs);
+  for (int64_t tap = 0; tap < taps_; ++tap)
+    if (places_[tap] != kNowhere)
+      prefetch.add(View{weights + tap * tap_stride, output_stride_}, outputs, inputs);
+}
+
 void Filters::pack(float* packed, const float* weights, const Patch& patch) const {
   const int64_t width = channels_.width;
   weights += offset_of(patch);
@@ -91,7 +102,7 @@ void Filters::unpack(float* weights, const float* packed, const Patch& patch, bo
       if (places_[tap] != kNowhere) {
         copy({to, output_stride_}, {packed + places_[tap], 1, channels_.width}, n, patch.k, accumulate);
       } else if (!accumulate) {
-        for (int64_t i = 0; i < n; ++i) std::fill_n(to + i * output_stride_, patch.k, 0.0F);
+        zero_uncached({to, output_stride_}, n, patch.k);
       }
     }
   }

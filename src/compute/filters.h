@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "compute/convolution.h"
+#include "compute/prefetch.h"
 
 namespace lockstep::compute {
 
@@ -36,6 +37,8 @@ class Filters {
   /// For a patch of `n` columns.
   int64_t floats(int64_t n) const;
 
+  /// Adds the weights of `patch`.
+  void foresee(Prefetch& prefetch, const float* weights, const Patch& patch) const;
   void pack(float* packed, const float* weights, const Patch& patch) const;
   /// For a weight's gradient. That of the other taps is 0.
   void unpack(float* weights, const float* packed, const Patch& patch, bool accumulate) const;

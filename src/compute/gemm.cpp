@@ -4,19 +4,28 @@
 
 namespace lockstep::compute {
 
+// Of a block of `b`, which shares the cache with the next.
+constexpr int64_t kBlockFloats = 2 * kCachedFloats / 3;
+
 Gemm::Gemm(const Factors& largest) : n_(largest.n), k_(largest.k), m_block_(largest.m) {
   const auto [lanes, panel] = tiling();
   const int64_t m = largest.m, padded = round_up(n_, lanes);
+  lanes_ = lanes;
   width_ = std::min(panel, padded);
   const bool copies_a = largest.a.column > 4 * kLine;
-  const bool copies_b = (largest.b.column != 1 && n_ > 1) || largest.b.row > std::max(panel, 4 * kLine);
+  // With few rows to use it, `b` is best read where it lies, a few long rows at a time.
+  const bool skims_b = largest.b.column == 1 && m <= 64 && n_ > panel;
+  const bool copies_b = (largest.b.column != 1 && n_ > 1) || largest.b.row == 0 ||
+                        (largest.b.row > std::max(panel, 4 * kLine) && !skims_b);
   const bool copies_c = largest.c.column != 1 && n_ > 1;
 
   // A narrow `b` leaves room for long rows of `a`, unless its tiles would then leave the first-level cache.
-  const int64_t longest =
-      largest.a.column == 1 ? std::clamp<int64_t>(kCachedFloats / padded, 512, 4096) : 256;
+  const int64_t longest = skims_b                 ? 64
+                          : largest.a.column == 1 ? std::clamp<int64_t>(kBlockFloats / padded, 512, 1024)
+                          : copies_a              ? 256
+                                                  : 512;
   k_block_ = even_block(k_, longest, kLine);
-  n_block_ = even_block(n_, std::min<int64_t>(kCachedFloats / k_block_, copies_c ? 256 : 4096), width_);
+  n_block_ = even_block(n_, std::min<int64_t>(kBlockFloats / k_block_, copies_c ? 256 : 4096), width_);
   if (copies_a) a_floats_ = k_block_ * kRowChunk;
   if (copies_b) b_floats_ = round_up(n_block_ / width_ * panel_stride(k_block_), kLine);
   if (copies_c) {
@@ -48,12 +57,13 @@ void Gemm::run(const Factors& factors, const float* packed, float* work) const {
       run_columns({std::min(m_block_, factors.m - i), std::min(n_block_, factors.n - j), factors.k,
                    factors.a.from(i, 0), factors.b.from(0, j), factors.c.from(i, j),
                    factors.bias ? factors.bias + j : nullptr, factors.accumulate},
-                  packed ? packed + j / width_ * panel_stride(k_) : nullptr, work);
+                  packed ? packed + j / width_ * panel_stride(k_) : nullptr, work,
+                  std::min(n_block_, factors.n - j - n_block_));
     }
   }
 }
 
-void Gemm::run_columns(const Factors& factors, const float* packed, float* work) const {
+void Gemm::run_columns(const Factors& factors, const float* packed, float* work, int64_t next_n) const {
   float* const a_copy = work + b_floats_;
   const View<float> sums = c_floats_ ? View<float>{a_copy + a_floats_, spread(n_block_)} : factors.c;
   for (int64_t step = 0; step < factors.k; step += k_block_) {
@@ -70,10 +80,33 @@ void Gemm::run_columns(const Factors& factors, const float* packed, float* work)
       block.b_panel = panel_stride(packed ? k_ : block.k);
       if (!packed) pack_panels(work, width_, block.b_panel, b, block.k, block.n);
     }
-    // With one panel, no row of `a` is used twice.
-    const int64_t chunk = a_floats_ || factors.n > width_ ? kRowChunk : factors.m;
+    const bool last = step + block.k == factors.k;
+    const int64_t next_k = std::min(k_block_, last ? factors.k : factors.k - step - block.k);
+    // Short rows that are used once need neither chunks nor prefetching.
+    const bool plain = factors.n <= width_ && std::max(factors.a.row, factors.a.column) <= 2 * kLine;
+    const int64_t chunk = plain ? factors.m : kRowChunk, chunks = divide_up(factors.m, chunk);
     for (int64_t i = 0; i < factors.m; i += chunk) {
       block.m = std::min(chunk, factors.m - i);
+      Prefetch prefetch;
+      if (!plain) {
+        if (i + chunk < factors.m) {
+          prefetch.add(factors.a.from(i + chunk, step), std::min(chunk, factors.m - i - chunk), block.k);
+        } else if (!last || next_n > 0) {
+          prefetch.add(factors.a.from(0, last ? 0 : step + block.k), std::min(chunk, factors.m), next_k);
+        }
+        // Each of the last few chunks fetches a share of the next block of `b`.
+        const int64_t shares = std::min<int64_t>(chunks, 4), share = i / chunk - (chunks - shares);
+        if (!packed && share >= 0) {
+          View<const float> next = last ? factors.b.from(0, factors.n) : factors.b.from(step + block.k, 0);
+          int64_t rows = next_k, columns = last ? next_n : factors.n;
+          if (next.column != 1) next = next.transposed(), std::swap(rows, columns);
+          const int64_t row = boundary(rows, share, shares);
+          prefetch.add(next.from(row, 0), boundary(rows, share + 1, shares) - row, columns);
+        }
+        if (step == 0 && !c_floats_ && block.k <= 128)
+          prefetch.add(sums.from(i + chunk, 0), std::min(chunk, factors.m - i - chunk), factors.n);
+      }
+      block.prefetch = prefetch.during(block.m * block.k * divide_up(block.n, lanes_));
       View<const float> a = factors.a.from(i, step);
       if (a_floats_) {
         copy({a_copy, 1, kRowChunk}, a, block.m, block.k);

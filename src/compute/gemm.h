@@ -38,10 +38,11 @@ class Gemm {
   void run(const Factors& factors, const float* packed, float* work) const;
 
  private:
-  void run_columns(const Factors& factors, const float* packed, float* work) const;
+  /// `next_n` columns will follow.
+  void run_columns(const Factors& factors, const float* packed, float* work, int64_t next_n) const;
   int64_t panel_stride(int64_t k) const { return k * width_; }
 
-  int64_t n_, k_, width_;
+  int64_t n_, k_, lanes_, width_;
   int64_t m_block_, n_block_, k_block_;
   // The room for a copy of each operand's block, or 0 if it is used where it lies.
   int64_t a_floats_ = 0, b_floats_ = 0, c_floats_ = 0;

@@ -25,7 +25,9 @@ class MatmulKernel final : public Kernel {
   MatmulKernel(const Matmul& matmul, int threads)
       : matmul_(matmul),
         shape_(factors_of(matmul)),
-        transposes_(Gemm(shape_.transposed()).cycles() < Gemm(shape_).cycles()),
+        transposes_(Gemm(shape_.transposed()).cycles() *
+                        (matmul.axis == Axis::M && matmul.m > 2 * kRowChunk ? 1.25 : 1) <
+                    Gemm(shape_).cycles()),
         gemm_(transposes_ ? shape_.transposed() : shape_),
         threads_(threads),
         parts_(parts_for(matmul.batch * matmul.m * matmul.n * matmul.k, threads)) {
@@ -43,11 +45,14 @@ class MatmulKernel final : public Kernel {
   int64_t grain() const override {
     const auto& [dtype, batch, m, n, k, a, b, c, has_bias, axis] = matmul_;
     if (axis == Axis::Batch) return std::min<int64_t>(batch, parts_);
-    // Each slice passes over all of `c`, or all of `b`.
+    // A slice should outweigh the cost of a call. It also passes over all of `c`, or all of `b`.
+    const int64_t worth_a_call = (1 << 17) / (axis == Axis::K ? m : k) / round_up(n, kLine);
+    const bool narrow = std::min(m, n) <= kLine;
     if (axis == Axis::K)
-      return std::min<int64_t>(k, m * n <= kCachedFloats ? 64 : std::min(m, n) <= kLine ? 16 : 256);
+      return std::min(k, std::max<int64_t>(worth_a_call, m * n <= kCachedFloats ? 64 : narrow ? 16 : 256));
     const bool ready = !transposes_ && (packed_floats_ || !gemm_.packed_floats());
-    return std::min<int64_t>(m, !ready ? 512 : parts_ * (n * k <= kCachedFloats ? 24 : n <= kLine ? 16 : 96));
+    const int64_t rows = !ready ? 512 : parts_ * (n * k <= kCachedFloats ? 24 : narrow ? 16 : 96);
+    return std::min(m, std::max(worth_a_call, rows));
   }
 
   void prepare(Operands operands, std::byte* scratch) const override {

@@ -58,71 +58,98 @@ struct Tile {
     }
   }
 
-  HWY_INLINE void write(int r, float* c, bool accumulate) {
-    if (accumulate) {
-      LOCKSTEP_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] += get(c, v);
-    }
+  HWY_INLINE void take(const float* const* a, int64_t& at, int64_t a_step, const float*& b, int64_t b_step,
+                       int64_t steps) {
+    const float* const end = b + steps * b_step;
+    do {
+      // Such empty statements keep the compiler from giving each row a counter of its own.
+      asm("" : "+r"(at), "+r"(b));
+      step(a, at, b);
+      at += a_step;
+      b += b_step;
+    } while (b != end);
+  }
+
+  /// `next_row(r)` gives the address of each row in turn.
+  template <bool kAccumulate, class NextRow>
+  HWY_INLINE void write(NextRow next_row) {
     LOCKSTEP_UNROLL
-    for (int v = 0; v < kVectors - kRagged; ++v) store(sums[r][v], c + v * kLanes);
-    if (kRagged) store(sums[r][kVectors - 1], c + (kVectors - 1) * kLanes, last);
+    for (int r = 0; r < kRows; ++r) {
+      float* const c = next_row(r);
+      LOCKSTEP_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats sum = kAccumulate ? sums[r][v] + get(c, v) : sums[r][v];
+        kRagged&& v == kVectors - 1 ? store(sum, c + v * kLanes, last) : store(sum, c + v * kLanes);
+      }
+    }
   }
 };
 
+/// A tile of few steps has no time for what it does not need: `Short` knows no tables and does not
+/// accumulate.
+enum class Loop { Short, General, Prefetching };
+
 /// Does rows `begin` to `end` of the panel that starts at `column`.
-template <Form kForm, int kRows, int kVectors, bool kRagged>
-void multiply_tiles(const Block& block, int64_t begin, int64_t end, int64_t column) {
+template <Form kForm, Loop kLoop, int kRows, int kVectors, bool kRagged>
+HWY_FLATTEN void multiply_tiles(const Block& block, int64_t begin, int64_t end, int64_t column) {
   const Stretch whole = {0, 0, block.k};
-  const std::span<const Stretch> stretches = block.stretches.empty() ? std::span(&whole, 1) : block.stretches;
-  const float* const left = block.a + (kForm == Form::Columnwise ? column : 0);
+  const std::span<const Stretch> stretches =
+      block.stretches.empty() ? std::span(&whole, block.k > 0) : block.stretches;
+  const Row* const rows = kLoop == Loop::Short ? nullptr : block.rows;
+  const float* const first_row = block.a + (kForm == Form::Columnwise ? column : 0);
   const float* const panel = block.b + (block.b_panel ? column / kPanel * block.b_panel : column);
   const float* const bias = block.bias ? block.bias + column : nullptr;
   float* const c = block.c + (block.c_panel ? column / kPanel * block.c_panel : column);
-  const int64_t a_step = block.a_step, b_step = block.b_step;
+  const int64_t a_row = block.a_row, a_step = block.a_step, b_step = block.b_step, c_row = block.c_row;
   Tile<kForm, kRows, kVectors, kRagged> tile;
   tile.last = first_lanes(block.n - column - (kVectors - 1) * kLanes);
+  const float* a[kRows];
+  LOCKSTEP_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    a[r] = first_row + r * a_row;
+    asm("" : "+r"(a[r]));
+  }
 
   for (int64_t row = begin; row < end; row += kRows) {
-    const float* a[kRows];
-    if (block.rows) {
+    if (rows) {
       LOCKSTEP_UNROLL
-      for (int r = 0; r < kRows; ++r) a[r] = left + block.rows[row + r].a;
-    } else {
-      a[0] = left + row * block.a_row;
-      LOCKSTEP_UNROLL
-      for (int r = 1; r < kRows; ++r) a[r] = a[r - 1] + block.a_row;
+      for (int r = 0; r < kRows; ++r) {
+        a[r] = first_row + rows[row + r].a;
+        asm("" : "+r"(a[r]));
+      }
     }
-    // The empty statements keep the compiler from giving each row a counter of its own.
-    LOCKSTEP_UNROLL
-    for (int r = 0; r < kRows; ++r) asm("" : "+r"(a[r]));
-    if (block.accumulate) {
-      for (int64_t r = row; r < row + kRows; ++r) {
-        const float* sums = c + (block.rows ? block.rows[r].c : r * block.c_row);
+    const auto from_table = [&](int r) { return c + rows[row + r].c; };
+    const auto from_stride = [c_row, next = c + row * c_row](int) mutable {
+      asm("" : "+r"(next));
+      return std::exchange(next, next + c_row);
+    };
+    if (kLoop != Loop::Short && block.accumulate) {
+      for (int r = 0; r < kRows; ++r) {
         LOCKSTEP_UNROLL
-        for (int at = 0; at < kVectors * kLanes; at += 16) __builtin_prefetch(sums + at);
+        for (int at = 0; at < kVectors * kLanes; at += 16)
+          __builtin_prefetch((rows ? from_table(r) : c + (row + r) * c_row) + at);
       }
     }
 
     tile.start(bias);
-    for (const Stretch& stretch : stretches) {
-      int64_t at = stretch.a;
+    for (const Stretch& stretch : kLoop == Loop::Short ? std::span(&whole, 1) : stretches) {
+      int64_t at = stretch.a + (rows ? 0 : row * a_row);
       const float* b = panel + stretch.b;
-      for (int64_t steps = stretch.steps; steps > 0; --steps, at += a_step, b += b_step) {
-        asm("" : "+r"(at));
-        tile.step(a, at, b);
+      if constexpr (kLoop == Loop::Prefetching) {
+        for (int64_t left = stretch.steps; left > 0; left -= Prefetch::kSteps) {
+          const int64_t steps = std::min(left, Prefetch::kSteps);
+          block.prefetch->advance(steps * kRows * kVectors);
+          tile.take(a, at, a_step, b, b_step, steps);
+        }
+      } else {
+        tile.take(a, at, a_step, b, b_step, stretch.steps);
       }
     }
 
-    const bool accumulate = block.accumulate;
-    if (const Row* rows = block.rows) {
-      LOCKSTEP_UNROLL
-      for (int r = 0; r < kRows; ++r) tile.write(r, c + rows[row + r].c, accumulate);
+    if (kLoop != Loop::Short && block.accumulate) {
+      rows ? tile.template write<true>(from_table) : tile.template write<true>(from_stride);
     } else {
-      const int64_t c_row = block.c_row;
-      float* to = c + row * c_row;
-      asm("" : "+r"(to));
-      LOCKSTEP_UNROLL
-      for (int r = 0; r < kRows; ++r, to += c_row) tile.write(r, to, accumulate);
+      rows ? tile.template write<false>(from_table) : tile.template write<false>(from_stride);
     }
   }
 }
@@ -130,15 +157,16 @@ void multiply_tiles(const Block& block, int64_t begin, int64_t end, int64_t colu
 using Tiles = void (*)(const Block&, int64_t, int64_t, int64_t);
 
 /// By vectors and then by rows, each from 1.
-template <Form kForm, bool kRagged, int... kShape>
+template <Form kForm, Loop kLoop, bool kRagged, int... kShape>
 constexpr std::array<Tiles, sizeof...(kShape)> table_of(std::integer_sequence<int, kShape...> /*shapes*/) {
-  return {multiply_tiles<kForm, std::min(kShape % kMostRows + 1, most_rows(kShape / kMostRows + 1)),
+  return {multiply_tiles<kForm, kLoop, std::min(kShape % kMostRows + 1, most_rows(kShape / kMostRows + 1)),
                          kShape / kMostRows + 1, kRagged>...};
 }
-template <Form kForm, bool kRagged>
-constexpr auto kTable = table_of<kForm, kRagged>(std::make_integer_sequence<int, kMostVectors * kMostRows>());
+template <Form kForm, Loop kLoop, bool kRagged>
+constexpr auto kTable =
+    table_of<kForm, kLoop, kRagged>(std::make_integer_sequence<int, kMostVectors * kMostRows>());
 
-template <Form kForm>
+template <Form kForm, Loop kLoop>
 void multiply_panels(const Block& block) {
   int64_t tiles = 0, rows = 0;
   for (int64_t column = 0; column < block.n; column += kPanel) {
@@ -148,8 +176,8 @@ void multiply_panels(const Block& block) {
       tiles = divide_up(block.m, most_rows(vectors));
       rows = block.m / tiles;
     }
-    const Tiles* by_rows =
-        &(width % kLanes ? kTable<kForm, true> : kTable<kForm, false>)[(vectors - 1) * kMostRows];
+    const Tiles* by_rows = &(width % kLanes ? kTable<kForm, kLoop, true>
+                                            : kTable<kForm, kLoop, false>)[(vectors - 1) * kMostRows];
     const int64_t in_taller = (block.m - tiles * rows) * (rows + 1);
     if (in_taller > 0) by_rows[rows](block, 0, in_taller, column);
     by_rows[rows - 1](block, in_taller, block.m, column);
@@ -158,8 +186,16 @@ void multiply_panels(const Block& block) {
 
 void multiply_block(const Block& block) {
   if (block.m == 0) return;
-  if (block.form == Form::Plain) return multiply_panels<Form::Plain>(block);
-  multiply_panels<Form::Columnwise>(block);
+  if (block.form == Form::Columnwise) return multiply_panels<Form::Columnwise, Loop::General>(block);
+  const bool tables = block.rows || !block.stretches.empty() || block.k == 0;
+  if (block.prefetch) {
+    const int64_t multiply_adds = block.m * block.k * divide_up<int64_t>(block.n, kLanes);
+    if (tables || block.k > Prefetch::kSteps || multiply_adds > 4096)
+      return multiply_panels<Form::Plain, Loop::Prefetching>(block);
+    block.prefetch->advance(multiply_adds);
+  }
+  if (tables || block.accumulate) return multiply_panels<Form::Plain, Loop::General>(block);
+  multiply_panels<Form::Plain, Loop::Short>(block);
 }
 
 Tiling own_tiling() { return {kLanes, kPanel}; }

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <span>
 
+#include "compute/prefetch.h"
+
 namespace lockstep::compute {
 
 /// How the instruction set in use divides the columns of a product.
@@ -41,7 +43,7 @@ struct Block {
   const float* a = nullptr;
   int64_t a_row = 0, a_step = 1;
   const float* b = nullptr;
-  /// A panel's columns are dense. A `b_panel` of 0 says that all of a row's are.
+  /// A panel's columns are dense. A `b_panel` of 0 says that all of a row's are. `b_step` is not 0.
   int64_t b_step = 0, b_panel = 0;
   float* c = nullptr;
   /// `c_panel` is as `b_panel`.
@@ -54,6 +56,7 @@ struct Block {
   const float* bias = nullptr;
   /// Whether to add to what `c` holds.
   bool accumulate = false;
+  Prefetch* prefetch = nullptr;
 };
 
 void multiply(const Block& block);

@@ -55,8 +55,19 @@ class Pool final : public Kernel {
       : rows_(pooling.rows, kBackward, pooling.count_include_pad),
         columns_(pooling.columns, kBackward, pooling.count_include_pad),
         channels_(pooling.channels),
-        column_taps_(pooling.columns.taps),
-        threads_(threads) {}
+        threads_(threads) {
+    for (const Zone& down : rows_.zones) {
+      for (const Zone& across : columns_.zones) {
+        std::vector<Tap>& taps = taps_.emplace_back();
+        for (const Contact& i : down.contacts) {
+          for (const Contact& j : across.contacts) {
+            taps.push_back({static_cast<int32_t>(i.tap * pooling.columns.taps + j.tap), i.source, j.source,
+                            (i.source * columns_.sources + j.source) * channels_});
+          }
+        }
+      }
+    }
+  }
 
   void run(Operands operands, std::byte* /*scratch*/, int64_t /*first*/, int64_t count) const override {
     const int64_t rows = count * rows_.targets();
@@ -70,62 +81,100 @@ class Pool final : public Kernel {
   }
 
  private:
+  static constexpr bool kIsMax = kKind == Kind::Max || kKind == Kind::MaxGradient;
   static constexpr bool kBackward = kKind == Kind::MaxGradient || kKind == Kind::AverageGradient;
 
+  /// A contact in both directions. Its source lies `rows` and `columns`, or `elements`, after the first
+  /// one's.
+  struct Tap {
+    int32_t number;
+    int64_t rows, columns, elements;
+  };
+
+  /// What stays the same along a row of targets in one zone.
+  struct Run {
+    const T* sources;
+    T* targets;
+    uint8_t* winners;
+    std::span<const Tap> taps;
+  };
+
   HWY_FLATTEN void pool_row(Operands operands, int64_t row) const {
-    const int64_t y = row % rows_.targets(), channels = channels_, source_row = columns_.sources * channels;
+    const int64_t y = row % rows_.targets(), channels = channels_;
     const Zone& down = rows_.zones[rows_.zone_of[y]];
     const int64_t source_y = down.source + (y - down.target) / down.target_step * down.source_step;
-    const T* const sources = as<T>(operands[0]);
-    T* const targets = as<T>(operands[kKind == Kind::MaxGradient ? 2 : 1]);
-    uint8_t* const winners = kKind == Kind::Max ? as<uint8_t>(operands[2]) : as<uint8_t>(operands[1]);
-
+    const int64_t source_row =
+        (row / rows_.targets() * rows_.sources + source_y) * columns_.sources * channels;
+    const int64_t target_row = row * columns_.targets() * channels;
+    const std::vector<Tap>* taps = &taps_[rows_.zone_of[y] * columns_.zones.size()];
     for (const Zone& across : columns_.zones) {
-      const auto for_each_contact = [&, column_taps = column_taps_, ys = std::span(down.contacts),
-                                     xs = std::span(across.contacts)](const auto& body) {
-        for (const Contact& i : ys)
-          for (const Contact& j : xs)
-            body(static_cast<int32_t>(i.tap * column_taps + j.tap), i.source, j.source);
-      };
-      for (int64_t i = 0; i < across.count; ++i) {
-        const int64_t x = across.target + i * across.target_step,
-                      source_x = across.source + i * across.source_step;
-        const int64_t source =
-            (row / rows_.targets() * rows_.sources + source_y) * source_row + source_x * channels;
-        const int64_t target = (row * columns_.targets() + x) * channels;
-        for_each_vector(channels, [&](int64_t channel, auto lanes) {
-          Floats result = kKind == Kind::Max ? splat(-INFINITY) : Floats{};
-          Ints winner = {};
-          if (kKind == Kind::Max)
-            winner += static_cast<int32_t>(down.contacts[0].tap * column_taps_ + across.contacts[0].tap);
-          for_each_contact([&](int32_t tap, int64_t dy, int64_t dx) {
-            const int64_t at = source + dy * source_row + dx * channels + channel;
-            const Floats value = load(sources + at, lanes);
-            if constexpr (kKind == Kind::Max) {
-              // The first of equal values wins, and the last NaN.
-              winner = value > result ? tap : winner;
-              winner = value != value ? tap : winner;  // NOLINT(misc-redundant-expression)
-              result = value > result ? value : result;
-              result = value != value ? value : result;  // NOLINT(misc-redundant-expression)
-            } else if constexpr (kKind == Kind::MaxGradient) {
-              result += load_narrow(winners + at, lanes) == tap ? value : 0;
-            } else if constexpr (kKind == Kind::Average) {
-              result += value;
-            } else {
-              result += value * (1 / (rows_.divisors[source_y + dy] * columns_.divisors[source_x + dx]));
-            }
-          });
-          if (kKind == Kind::Average) result /= rows_.divisors[y] * columns_.divisors[x];
-          store(result, targets + target + channel, lanes);
-          if (kKind == Kind::Max) store_narrow(winner, winners + target + channel, lanes);
+      const int64_t source = source_row + across.source * channels,
+                    target = target_row + across.target * channels;
+      Run run = {as<T>(operands[0]) + source, as<T>(operands[kKind == Kind::MaxGradient ? 2 : 1]) + target,
+                 nullptr, *taps++};
+      if (kKind == Kind::Max) run.winners = as<uint8_t>(operands[2]) + target;
+      if (kKind == Kind::MaxGradient) run.winners = as<uint8_t>(operands[1]) + source;
+      const int64_t count = across.count, source_step = across.source_step * channels,
+                    target_step = across.target_step * channels;
+      for (int64_t i = 0; i < count; ++i) {
+        // An average's divisor belongs to its output.
+        const float* row_divisor = rows_.divisors.data() + (kBackward ? source_y : y);
+        const float* column_divisor =
+            columns_.divisors.data() + (kBackward ? across.source : across.target) + i;
+        int64_t done = 0;
+        for (; done + 2 * kLanes <= channels; done += 2 * kLanes)
+          pool<2>(run, done, AllLanes{}, row_divisor, column_divisor);
+        for_each_vector(channels - done, [&](int64_t at, auto lanes) {
+          pool<1>(run, done + at, lanes, row_divisor, column_divisor);
         });
+        run.sources += source_step;
+        run.targets += target_step;
+        if (kIsMax) run.winners += kBackward ? source_step : target_step;
       }
     }
   }
 
+  template <int kVectors, class Mask>
+  static HWY_INLINE void pool(const Run& run, int64_t channel, Mask lanes, const float* row_divisor,
+                              const float* column_divisor) {
+    Floats results[kVectors];
+    Ints winners[kVectors];
+    LOCKSTEP_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      results[v] = splat(kKind == Kind::Max ? -INFINITY : 0);
+      winners[v] = Ints{} + (kKind == Kind::Max ? run.taps[0].number : 0);
+    }
+    for (const Tap& tap : run.taps) {
+      LOCKSTEP_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const int64_t at = tap.elements + channel + v * kLanes;
+        const Floats value = load(run.sources + at, lanes);
+        if constexpr (kKind == Kind::Max) {
+          // The first of equal values wins, and the last NaN.
+          const Ints wins = (value > results[v]) | (value != value);  // NOLINT(misc-redundant-expression)
+          winners[v] = wins ? tap.number : winners[v];
+          results[v] = wins ? value : results[v];
+        } else if constexpr (kKind == Kind::MaxGradient) {
+          results[v] += load_narrow(run.winners + at, lanes) == tap.number ? value : 0;
+        } else {
+          results[v] +=
+              kBackward ? value * (1 / (row_divisor[tap.rows] * column_divisor[tap.columns])) : value;
+        }
+      }
+    }
+    LOCKSTEP_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (kKind == Kind::Average) results[v] /= *row_divisor * *column_divisor;
+      store(results[v], run.targets + channel + v * kLanes, lanes);
+      if (kKind == Kind::Max) store_narrow(winners[v], run.winners + channel + v * kLanes, lanes);
+    }
+  }
+
   Side rows_, columns_;
-  int64_t channels_, column_taps_;
+  int64_t channels_;
   int threads_;
+  // For each zone of rows, and then of columns.
+  std::vector<std::vector<Tap>> taps_;
 };
 
 template <class T>
@@ -155,7 +204,10 @@ std::unique_ptr<Kernel> plan(const Pooling& pooling, int threads) {
   const Window &rows = pooling.rows, &columns = pooling.columns;
   if (std::min({pooling.batch, pooling.channels, rows.out, columns.out}) < 1) return nullptr;
   const bool is_max = pooling.kind == Pooling::Kind::Max || pooling.kind == Pooling::Kind::MaxGradient;
-  if (is_max && rows.taps * columns.taps > 256) return nullptr;
+  // A winner must fit a byte. The tables for a wide average can grow with the square of its taps, unless it
+  // has one output.
+  const bool is_global = rows.out * columns.out == 1;
+  if (rows.taps * columns.taps > (is_max ? 256 : is_global ? 16384 : 1024)) return nullptr;
   for (const Window& window : {rows, columns}) {
     const auto sees_only_padding = [](const Zone& zone) { return zone.contacts.empty(); };
     if (std::ranges::any_of(zones_of(window, false), sees_only_padding)) return nullptr;

@@ -55,9 +55,9 @@ Regions::Regions(const Window& rows, const Window& columns, bool backward, int64
 
   const int64_t source_row = (backward ? columns.out : columns.in) * source_channels;
   const int64_t target_row = (backward ? columns.in : columns.out) * target_channels;
-  const Region::Side samples = {std::numeric_limits<int64_t>::max(),
-                                (backward ? rows.out : rows.in) * source_row,
-                                (backward ? rows.in : rows.out) * target_row};
+  const int64_t sources = (backward ? rows.out : rows.in) * source_row;
+  const int64_t targets = (backward ? rows.in : rows.out) * target_row;
+  const Region::Side samples = {std::numeric_limits<int64_t>::max(), sources, targets};
   for (const Zone& y : down) {
     for (const Zone& x : across) {
       Region region = {{samples,

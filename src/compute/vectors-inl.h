@@ -100,8 +100,13 @@ HWY_INLINE Ints load_narrow(const T* from, AllLanes /*all*/) {
 
 template <class T>
 HWY_INLINE void store_narrow(Ints values, T* to, AllLanes /*all*/) {
+#if HWY_ARCH_X86 && HWY_TARGET == HWY_AVX2
+  const hwy::HWY_NAMESPACE::CappedTag<T, kLanes> narrow;
+  StoreU(DemoteTo(narrow, hwy::HWY_NAMESPACE::Vec256<int32_t>{(__m256i)values}), narrow, to);
+#else
   const auto narrow = __builtin_convertvector(values, typename NarrowOf<T>::Type);
   std::memcpy(to, &narrow, sizeof(narrow));
+#endif
 }
 
 template <class T>

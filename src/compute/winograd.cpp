@@ -135,6 +135,25 @@ class Winograd : public Kernel {
     for (int64_t first = begin; first < end; first += chunk) body(first, std::min(chunk, end - first));
   }
 
+  /// Adds the rows of the images in which some tiles start, and those that the last ones cover.
+  void foresee(Prefetch& prefetch, const TiledImages& images, int64_t first, int64_t count) const {
+    const auto pixel_of = [&](int64_t tile) {
+      const int64_t band = tile / images.tiles_across;
+      const int64_t row =
+          std::clamp<int64_t>(band % images.tiles_down * scheme_.tile_rows - images.top, 0, images.rows);
+      const int64_t column = scheme_.tile_rows > 1 ? 0 : tile % images.tiles_across * scheme_.tile_columns;
+      return (band / images.tiles_down * images.rows + row) * images.columns + column;
+    };
+    // Whole rows of tiles, counted as they are entered.
+    const int64_t ahead = scheme_.tile_rows > 1 ? images.tiles_across - 1 : 0;
+    const int64_t begin = pixel_of(first + ahead), end = pixel_of(first + count + ahead);
+    prefetch.add(View{images.data + begin * images.pixel_stride}, 1, (end - begin) * images.pixel_stride);
+  }
+
+  int64_t work_of(int64_t tiles, int64_t k, int64_t n) const {
+    return scheme_.points() * tiles * k * n / tiling().lanes;
+  }
+
   /// Calls body(panel of `patch`, its transformed weights).
   template <class Body>
   void for_each_panel(const Patch& patch, float* weights, const Body& body) const {
@@ -196,10 +215,15 @@ class WinogradImages final : public Winograd {
       const Room room = room_of(scratch, part);
       for_each_chunk(count, part / across, down, [&](int64_t tile, int64_t tiles) {
         scheme_.from_input(room.source, bound(layout_.source, operands[0], 0), tile, tiles, channels_.k);
+        Prefetch images;
+        foresee(images, bound(layout_.target, operands[2], 0), tile, tiles);
+        foresee(images, bound(layout_.source, operands[0], 0), tile + tiles, tiles);
+        Prefetch* const prefetch = images.during(work_of(tiles, channels_.k, channels_.n));
         const int64_t end = boundary(n_blocks(), part % across + 1, across);
         for (int64_t block = boundary(n_blocks(), part % across, across); block < end; ++block) {
           const int64_t n = block * layout_.n_block;
-          for_each_patch(n, [&](const Patch& patch) { multiply_points(operands, room, patch, tiles); });
+          for_each_patch(
+              n, [&](const Patch& patch) { multiply_points(operands, room, patch, tiles, prefetch); });
           scheme_.to_output(bound(layout_.target, operands[2], n), room.target, tile, tiles, columns_at(n),
                             has_bias_ ? as(operands[3]) + n : nullptr);
         }
@@ -215,8 +239,18 @@ class WinogradImages final : public Winograd {
     });
   }
 
-  void multiply_points(Operands operands, const Room& room, const Patch& patch, int64_t tiles) const {
-    if (!layout_.resident) transform_weights(operands, room, patch);
+  void multiply_points(Operands operands, const Room& room, const Patch& patch, int64_t tiles,
+                       Prefetch* prefetch) const {
+    Prefetch weights;
+    if (!layout_.resident) {
+      transform_weights(operands, room, patch);
+      const bool last = patch.first_k + patch.k == channels_.k;
+      const int64_t n = patch.first_n + (last ? patch.n : 0);
+      if (n < channels_.n)
+        filters_.foresee(weights, as(operands[1]),
+                         {0, last ? 0 : patch.first_k + patch.k, layout_.k_block, n, columns_at(n)});
+      prefetch = weights.during(work_of(tiles, patch.k, patch.n));
+    }
     Block block = {
         .m = tiles,
         .n = patch.n,
@@ -228,7 +262,8 @@ class WinogradImages final : public Winograd {
         .b_panel = panel_stride(),
         .c = room.target.data,
         .c_row = room.target.row_stride,
-        .accumulate = patch.first_k > 0};
+        .accumulate = patch.first_k > 0,
+        .prefetch = prefetch};
     for (int64_t point = 0; point < scheme_.points(); ++point) {
       multiply(block);
       block.a += room.source.plane_stride;
@@ -258,14 +293,21 @@ class WinogradWeights final : public Winograd {
       const Room room = room_of(scratch, part);
       for_each_chunk(count, part / across, down, [&](int64_t tile, int64_t tiles) {
         scheme_.from_input(room.source, bound(layout_.source, operands[1], 0), tile, tiles, channels_.k);
+        Prefetch images;
+        foresee(images, bound(layout_.source, operands[1], 0), tile + tiles, tiles);
+        foresee(images, bound(layout_.target, operands[0], 0), tile + tiles, tiles);
+        Prefetch* const prefetch = images.during(work_of(tiles, channels_.k, channels_.n));
         const int64_t end = boundary(n_blocks(), part % across + 1, across);
         for (int64_t block = boundary(n_blocks(), part % across, across); block < end; ++block) {
           const int64_t n = block * layout_.n_block;
           scheme_.from_gradient(room.target, bound(layout_.target, operands[0], n), tile, tiles,
                                 columns_at(n));
           for_each_patch(n, [&](const Patch& patch) {
-            multiply_points(room, patch, tiles);
-            if (!layout_.resident) transform_back(operands, room, patch, first > 0 || tile > 0);
+            if (layout_.resident) return multiply_points(room, patch, tiles, prefetch);
+            Prefetch gradient;
+            filters_.foresee(gradient, as(operands[2]), patch);
+            multiply_points(room, patch, tiles, gradient.during(work_of(tiles, patch.k, patch.n)));
+            transform_back(operands, room, patch, first > 0 || tile > 0);
           });
         }
       });
@@ -281,7 +323,7 @@ class WinogradWeights final : public Winograd {
   }
 
  private:
-  void multiply_points(const Room& room, const Patch& patch, int64_t tiles) const {
+  void multiply_points(const Room& room, const Patch& patch, int64_t tiles, Prefetch* prefetch) const {
     Block block = {.m = patch.k,
                    .n = patch.n,
                    .k = tiles,
@@ -293,7 +335,8 @@ class WinogradWeights final : public Winograd {
                    .c = room.weights,
                    .c_row = channels_.width,
                    .c_panel = panel_stride(),
-                   .accumulate = layout_.resident};
+                   .accumulate = layout_.resident,
+                   .prefetch = prefetch};
     for (int64_t point = 0; point < scheme_.points(); ++point) {
       multiply(block);
       block.a += room.source.plane_stride;

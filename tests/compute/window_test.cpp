@@ -49,8 +49,8 @@ Tensor reference(const Convolution& c, const std::array<Tensor, 3>& operands) {
   return of_input ? std::get<0>(gradients) : std::get<1>(gradients);
 }
 
-/// Chooses the product, the weight's layout and the bias.
-void check(Convolution c, bool by_winograd = false) {
+/// Chooses the product, the weight's layout and the bias. False if it was left to ATen, as bfloat16 may be.
+bool check(Convolution c, bool by_winograd = false) {
   c.product = static_cast<Product>(between(0, 2));
   c.has_bias = c.product == Product::Output && one_in(2);
   SCOPED_TRACE(fmt::format("product {} of {} samples, {} to {} channels in {} groups; {}; {}",
@@ -83,11 +83,13 @@ void check(Convolution c, bool by_winograd = false) {
   }
 
   const auto kernel = by_winograd ? plan_winograd(c, some_threads(), INFINITY) : plan(c, some_threads());
-  ASSERT_TRUE(kernel);
+  if (!kernel && c.dtype == DType::BFloat16) return false;
+  if (!kernel) return ADD_FAILURE() << "left to ATen", false;
   run_in_slices(*kernel, operands, c.batch);
   const bool may_be_winograd = c.groups == 1 && c.columns.stride == 1 && c.columns.taps >= 3;
   expect_close(operands[2].tensor, expected, c.dtype == DType::Float32 ? 1e-5 : 4e-3,
                poisoned && may_be_winograd);
+  return true;
 }
 
 Convolution some_convolution(DType dtype, int64_t groups, int64_t in, int64_t out, int64_t side) {
@@ -131,6 +133,14 @@ TEST(Convolution, MatchesATenWithOneTap) {
     convolution.rows = convolution.columns = window_of(between(1, 9), 1, 1, 0);
     check(convolution);
   });
+}
+
+TEST(Convolution, MatchesATenInBFloat16) {
+  int planned = 0;
+  for_random_cases(60, [&] {
+    planned += check(some_convolution(DType::BFloat16, between(1, 2), some_channels(), some_channels(), 9));
+  });
+  if (planned == 0) GTEST_SKIP() << "ATen's bfloat16 is faster on this processor";
 }
 
 void check_winograd(int64_t in, int64_t out, int64_t side) {
