@@ -7,6 +7,7 @@
 #include <csignal>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "bindings.h"
 #include "comm/backend.h"
 #include "lockstep/version.h"
 #include "shm/host.h"
@@ -42,9 +43,10 @@ at::Tensor shared_zeros(const c10::intrusive_ptr<c10d::Backend>& backend, const 
 }  // namespace lockstep
 
 PYBIND11_MODULE(_C, module) {
-  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  using lockstep::python::WithoutGil;
   lockstep::shm::set_interrupt_check(lockstep::check_for_ctrl_c);
   module.attr("version") = LOCKSTEP_VERSION;
   module.def("create_backend", lockstep::create_backend, WithoutGil());
   module.def("shared_zeros", lockstep::shared_zeros, WithoutGil());
+  lockstep::python::bind_training(module);
 }

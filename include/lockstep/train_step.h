@@ -51,6 +51,11 @@ class TrainStep {
   /// For any other form of model or loss: `mean_loss` computes a mean over `count` samples or tokens. It is
   /// not called for a count of 0, unless the model has a SyncBatchNorm.
   at::Tensor operator()(int64_t count, const std::function<at::Tensor()>& mean_loss);
+  /// The same for a `forward` that gives the mean loss and then any outputs, all of which this returns. If it
+  /// takes nothing but the model and the tensors of `batch`, replay need not call it every time. Leave
+  /// `batch` empty otherwise.
+  std::vector<at::Tensor> operator()(int64_t count, const std::vector<at::Tensor>& batch,
+                                     const std::function<std::vector<at::Tensor>()>& forward);
 
   /// Updates now if any calls have accumulated. Collective.
   void flush();

@@ -51,6 +51,15 @@ def _backend_of(group: dist.ProcessGroup | None) -> Backend:
     return (group or distributed_c10d._get_default_group())._get_backend(torch.device("cpu"))
 
 
+def native_group(group: dist.ProcessGroup | None) -> _C.Group:
+    """The group behind a process group. A process that no launcher has started is a group of one."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return _C.Group.alone()
+    if not dist.is_initialized() or NAME not in dist.get_backend(group):
+        raise _C.InputError(f'first call torch.distributed.init_process_group("{NAME}")')
+    return _C.Group.of(_backend_of(group))
+
+
 def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
     _admit_to_monitored_barrier()

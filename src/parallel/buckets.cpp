@@ -4,6 +4,7 @@
 #include <c10/util/strides.h>
 
 #include "kernels/update.h"
+#include "replay/seal.h"
 #include "support/arithmetic.h"
 
 namespace lockstep::parallel {
@@ -13,8 +14,8 @@ namespace {
 constexpr int64_t kLineBytes = 64;
 
 bool same_view(const at::Tensor& a, const at::Tensor& b) {
-  return a.layout() == at::kStrided && a.is_alias_of(b) && a.storage_offset() == b.storage_offset() &&
-         a.strides() == b.strides();
+  return a.layout() == at::kStrided && replay::is_same(a.storage(), b.storage()) &&
+         a.storage_offset() == b.storage_offset() && a.strides() == b.strides();
 }
 
 // Not a view to autograd, which would refuse the detach_() in zero_grad().

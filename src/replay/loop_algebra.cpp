@@ -133,6 +133,16 @@ Loop simplified(Loop loop) {
   return loop;
 }
 
+// They are if, with the step from one to the other as one more dimension, they make an access that does not
+// overlap itself.
+bool are_disjoint(const Dims& sizes, const Access& a, const Access& b) {
+  Loop both{sizes};
+  both.sizes.push_back(2);
+  Access access = a;
+  access.strides.push_back(std::abs(a.offset - b.offset));
+  return a.strides == b.strides && a.offset != b.offset && !both.overlaps_itself(access);
+}
+
 std::optional<Loop> joined(const Loop& first, const Access& in_first, const Loop& second,
                            const Access& in_second) {
   const auto placement = Placement::of({second.sizes, in_second.strides, in_second.offset},

@@ -18,7 +18,10 @@ Loop simplified(Loop loop);
 std::optional<Loop> joined(const Loop& first, const Access& in_first, const Loop& second,
                            const Access& in_second);
 
-/// The same with only those stores for which `keep` holds, not yet simplified.
+/// Whether two accesses of a loop to one buffer are seen to reach no element in common.
+bool are_disjoint(const Dims& sizes, const Access& a, const Access& b);
+
+/// A loop with only those stores for which `keep` holds, not yet simplified.
 template <class Condition>
 Loop with_stores(Loop loop, const Condition& keep) {
   for (Instruction& instruction : loop.code) {

@@ -55,8 +55,8 @@ std::optional<std::vector<int64_t>> key_of(const Circumstances& circumstances) {
     for (const at::Tensor& other : circumstances.inputs) {
       if (&other == &input) break;
       const int64_t distance = input.storage_offset() - other.storage_offset();
-      const bool overlap =
-          other.is_alias_of(input) && distance < extent_of(other) && -distance < extent_of(input);
+      const bool overlap = is_same(other.storage(), input.storage()) && distance < extent_of(other) &&
+                           -distance < extent_of(input);
       key.insert(key.end(), {overlap, overlap ? distance : 0});
     }
   }
@@ -114,10 +114,9 @@ class Player::Impl {
           [&](Tape tape, std::span<const Port> ports) {
             const Compiled& compiled = compile(std::move(tape));
             compiled.program->run(ports, arena_);
-            const Recorder::Events& events = recorder.events();
-            if (finishing && routine != nullptr && events.immediate.empty() && !events.irreversible)
-              shortcut = Shortcut::of(compiled.program, compiled.tape, ports, events, circumstances->inputs,
-                                      results);
+            if (finishing && routine != nullptr)
+              shortcut = Shortcut::of(compiled.program, compiled.tape, ports, recorder.events(),
+                                      circumstances->inputs, results);
           },
           circumstances != nullptr ? circumstances->inputs : Tensors());
       try {

@@ -4,6 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 #include <torch/library.h>
 
 #include "kernels/torch_dtype.h"
@@ -25,11 +26,16 @@ thread_local Recorder* listening = nullptr;
 
 at::Generator default_generator() { return at::detail::getDefaultCPUGenerator(); }
 
-// Memory that a from_blob() without a deleter has borrowed may be gone before the tape runs.
+uint64_t position_of_generator() {
+  const at::mt19937_data_pod data = default_generator().get<at::CPUGeneratorImpl>()->engine().data();
+  return c10::get_hash(data.seed_, data.left_, data.state_[0], data.state_[1]);
+}
+
+// Memory that from_blob() has borrowed may be gone before the tape runs, and a NumPy array may be rewritten.
 bool is_borrowed(const at::Tensor& tensor) {
-  const c10::DataPtr& memory = memory_of(tensor.storage());
-  return tensor.storage().allocator() == nullptr && memory.get() != nullptr &&
-         memory.get_context() == nullptr;
+  const c10::Storage& storage = tensor.storage();
+  return !storage.resizable() && tensor.numel() > 0 &&
+         (memory_of(storage).get_context() == nullptr || tensor.nbytes() == storage.nbytes());
 }
 
 at::Tensor bytes_of(const Port& port, int64_t count) {
@@ -52,10 +58,13 @@ Recorder::Recorder(Signatures& signatures, Run run, std::span<const at::Tensor> 
     : signatures_(signatures),
       run_(std::move(run)),
       generator_state_(default_generator().get_state()),
+      generator_position_(position_of_generator()),
       include_(kKey) {
   if (listening != nullptr) throw InputError("a step with replay cannot run inside another");
   for (const at::Tensor& input : inputs) {
-    if (input.defined() && input.has_storage()) guard(input, /*written=*/false);
+    if (!input.defined() || !input.has_storage()) continue;
+    inputs_.push_back(input.storage());
+    guard(input, /*written=*/false);
   }
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   listening = this;
@@ -89,7 +98,8 @@ bool Recorder::defer(std::shared_ptr<const Signature> signature, Stack& stack) {
     for_each_operand(argument, [&](const at::Tensor& tensor) { inputs.push_back(tensor); });
   c10::SmallVector<Place, 8> places;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (is_borrowed(inputs[i])) {
+    const auto holds_it = [&](const c10::Storage& storage) { return is_same(storage, inputs[i].storage()); };
+    if (is_borrowed(inputs[i]) && std::ranges::none_of(inputs_, holds_it)) {
       if (signature->written[i]) return false;
       const Directly directly;
       const at::Tensor all = inputs[i].as_strided({extent_of(inputs[i])}, {1});
@@ -125,7 +135,10 @@ bool Recorder::draw_mask(Stack& stack) {
   const Draw draw{arguments[2].toOptional<at::Generator>().value_or(default_generator()),
                   arguments[1].toDouble(), self.numel()};
   if (!self.is_non_overlapping_and_dense() || draw.count == 0 || !(draw.p >= 0 && draw.p <= 1)) return false;
+  events_.host_set_generator |=
+      draw.generator != default_generator() || position_of_generator() != generator_position_;
   const c10::Storage mask = draw();
+  generator_position_ = position_of_generator();
   events_.draws.emplace_back(draw, mask.getWeakStorageImpl());
   static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
   const at::Tensor form = at::detail::empty_strided_meta(self.sizes(), self.strides(), at::kBool);
@@ -241,6 +254,7 @@ void Recorder::clear() {
 }
 
 void Recorder::finish() {
+  events_.host_set_generator |= position_of_generator() != generator_position_;
   listening = nullptr;
   flush();
 }

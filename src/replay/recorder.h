@@ -15,10 +15,6 @@ namespace lockstep::replay {
 struct Port {
   c10::Storage storage;
   int64_t byte_offset = 0;
-
-  bool operator==(const Port& other) const {
-    return storage.is_alias_of(other.storage) && byte_offset == other.byte_offset;
-  }
 };
 
 /// While it lives, this thread's operations go onto a tape, from a dispatcher fallback below autograd. Their
@@ -34,6 +30,8 @@ class Recorder {
     std::string immediate;
     /// Whether anything was done that undo() cannot take back.
     bool irreversible = false;
+    /// Whether the random stream has moved other than by the draws, as under activation checkpointing.
+    bool host_set_generator = false;
     std::vector<std::pair<Draw, c10::weak_intrusive_ptr<c10::StorageImpl>>> draws;
   };
 
@@ -72,9 +70,10 @@ class Recorder {
   std::vector<Port> ports_;
   std::vector<bool> written_;
   ska::flat_hash_map<const c10::StorageImpl*, c10::SmallVector<int, 1>> buffers_of_;
-  std::vector<c10::Storage> sealed_;
+  std::vector<c10::Storage> inputs_, sealed_;
   Events events_;
   at::Tensor generator_state_;
+  uint64_t generator_position_;
   std::vector<std::pair<at::Tensor, at::Tensor>> earlier_values_;
   c10::impl::IncludeDispatchKeyGuard include_;
   // Backward must stay on this thread.

@@ -17,6 +17,11 @@ void unseal(const c10::Storage& storage);
 /// Whether this is the error of a sealed storage, also after it has been through Python.
 bool is_from_seal(const std::exception& error);
 
+/// Unlike is_alias_of, this works on sealed storages.
+inline bool is_same(const c10::Storage& a, const c10::Storage& b) {
+  return a.unsafeGetStorageImpl() == b.unsafeGetStorageImpl();
+}
+
 /// The memory of a storage, sealed or not.
 inline c10::DataPtr& memory_of(const c10::Storage& storage) {
   return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();

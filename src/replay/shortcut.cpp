@@ -9,7 +9,7 @@ int64_t byte_offset_of(const at::Tensor& tensor) { return tensor.storage_offset(
 
 bool lies_within(const Port& port, int64_t bytes, const at::Tensor& tensor) {
   const int64_t start = port.byte_offset - byte_offset_of(tensor);
-  return port.storage.is_alias_of(tensor.storage()) && start >= 0 &&
+  return is_same(port.storage, tensor.storage()) && start >= 0 &&
          start + bytes <= extent_of(tensor) * tensor.element_size();
 }
 
@@ -19,6 +19,7 @@ std::optional<Shortcut> Shortcut::of(std::shared_ptr<Program> program, const Tap
                                      std::span<const Port> ports, const Recorder::Events& events,
                                      const Tensors& inputs, const Tensors& results) {
   using enum Source::Kind;
+  if (!events.immediate.empty() || events.irreversible || events.host_set_generator) return std::nullopt;
   Shortcut shortcut;
   shortcut.program_ = std::move(program);
   for (const auto& [draw, mask] : events.draws) shortcut.draws_.push_back(draw);
@@ -29,7 +30,7 @@ std::optional<Shortcut> Shortcut::of(std::shared_ptr<Program> program, const Tap
     source = {.kind = Output, .byte_offset = port.byte_offset, .bytes = tape.buffers[i].bytes()};
     if (tape.buffers[i].role == Buffer::Role::Output) {
       const auto holders = std::ranges::count_if(results, [&](const at::Tensor& result) {
-        return result.defined() && result.storage().is_alias_of(port.storage);
+        return result.defined() && is_same(result.storage(), port.storage);
       });
       if (port.storage.use_count() > static_cast<size_t>(holders) + 1 || holders == 0) return std::nullopt;
       continue;
@@ -53,7 +54,7 @@ std::optional<Shortcut> Shortcut::of(std::shared_ptr<Program> program, const Tap
     if (!tensor.defined()) continue;
     const int64_t start = byte_offset_of(tensor);
     const auto port = std::ranges::find_if(ports, [&](const Port& candidate) {
-      return candidate.storage.is_alias_of(tensor.storage()) && start >= candidate.byte_offset &&
+      return is_same(candidate.storage, tensor.storage()) && start >= candidate.byte_offset &&
              start < candidate.byte_offset + tape.buffers[&candidate - ports.data()].bytes();
     });
     if (port == ports.end()) return std::nullopt;

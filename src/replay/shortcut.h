@@ -9,7 +9,7 @@ namespace lockstep::replay {
 /// without the host code.
 class Shortcut {
  public:
-  /// Nothing if the host code has kept a tensor other than `results`.
+  /// Nothing if the host code has done more than fill one tape, or has kept a tensor other than `results`.
   static std::optional<Shortcut> of(std::shared_ptr<Program> program, const Tape& tape,
                                     std::span<const Port> ports, const Recorder::Events& events,
                                     const Tensors& inputs, const Tensors& results);

@@ -43,33 +43,37 @@ Passes::Results Passes::run(const parallel::Replica& replica, int64_t count, con
   const auto body = [&] {
     // The player may stop this and start it again.
     for (const parallel::Slot* slot : slots) slot->expose(had_gradient[slot->index]);
-    const auto [loss, outputs] = run_code(forward);
-    replay::Tensors results = {loss, outputs};
+    Results results = run_code(forward);
     for (const parallel::Slot* slot : slots)
       results.push_back(slot->has_gradient() ? slot->gradient : at::Tensor());
     return results;
   };
-  replay::Tensors results;
+  Results results;
   if (batch.empty()) {
     player_.run([&] { results = body(); });
   } else {
     reached_backward_ = true;  // unless the code runs, and stops sooner
     results = player_.run({batch, facts_about(replica), check_every_}, body);
   }
-  for (const parallel::Slot* slot : slots) slot->expose(results[2 + slot->index].defined());
-  return {results[0], results[1]};
+  const size_t count_of_own = results.size() - slots.size();
+  for (const parallel::Slot* slot : slots) slot->expose(results[count_of_own + slot->index].defined());
+  results.resize(count_of_own);
+  return results;
 }
 
 Passes::Results Passes::run_code(const Forward& forward) {
   reached_backward_ = false;
   const at::AutoGradMode with_grad(true);
-  const auto [loss, outputs] = autocast_ ? (Autocast(autocast_), forward()) : forward();
+  Results results = autocast_ ? (Autocast(autocast_), forward()) : forward();
+  if (results.empty() || !results[0].defined()) throw InputError("the step's function gave no loss");
+  const at::Tensor& loss = results[0];
   if (loss.numel() != 1)
     throw InputError(c10::str("the loss must be one number, not of shape ", loss.sizes()));
   in_backward_ = reached_backward_ = true;
   const auto leave = c10::make_scope_exit([&] { in_backward_ = false; });
   loss.backward(count_.to(loss.options()).expand(loss.sizes()));
-  return {loss.detach(), outputs};
+  for (at::Tensor& result : results) result = result.defined() ? result.detach() : result;
+  return results;
 }
 
 // Moving each gradient at once finds it in the cache, and frees its memory for the rest of backward.

@@ -10,9 +10,8 @@ namespace lockstep::step {
 /// slots.
 class Passes {
  public:
-  struct Results {
-    at::Tensor loss, outputs;
-  };
+  /// The loss, and then any outputs.
+  using Results = std::vector<at::Tensor>;
   using Forward = std::function<Results()>;
 
   explicit Passes(const TrainStepOptions& options);

@@ -77,22 +77,26 @@ class TrainStep::Impl {
     }
     const auto forward = [&] {
       const at::Tensor result = replica_.model().forward(inputs);
-      return step::Passes::Results{.loss = loss_(result, targets), .outputs = result.detach()};
+      return step::Passes::Results{loss_(result, targets), result};
     };
-    return run(inputs.size(0), forward, {inputs, targets});
+    const step::Passes::Results results = run(inputs.size(0), forward, {inputs, targets});
+    if (results.size() > 1) outputs = results[1];
+    return results[0];
   }
 
-  at::Tensor run(int64_t count, const step::Passes::Forward& forward, const std::vector<at::Tensor>& batch) {
+  step::Passes::Results run(int64_t count, const step::Passes::Forward& forward,
+                            const std::vector<at::Tensor>& batch) {
     if (count < 0) throw InputError(fmt::format("a batch cannot have {} samples", count));
     replica_.refresh();
     check_optimizer();
     if (calls_ == 0) replica_.drop_gradients();
     outputs = at::Tensor();
-    at::Tensor loss =
-        count == 0 && !replica_.model().communicates() ? at::zeros({}) : accumulate(count, forward, batch);
+    step::Passes::Results results = count == 0 && !replica_.model().communicates()
+                                        ? std::vector{at::zeros({})}
+                                        : accumulate(count, forward, batch);
     replica_.accumulating = true;
     if (++calls_ == options_.accumulate) flush();
-    return loss;
+    return results;
   }
 
   void flush() {
@@ -168,8 +172,8 @@ class TrainStep::Impl {
     }
   }
 
-  at::Tensor accumulate(int64_t count, const step::Passes::Forward& forward,
-                        const std::vector<at::Tensor>& batch) {
+  step::Passes::Results accumulate(int64_t count, const step::Passes::Forward& forward,
+                                   const std::vector<at::Tensor>& batch) {
     step::Passes::Results results;
     try {
       results = passes.run(replica_, count, forward, batch);
@@ -177,11 +181,10 @@ class TrainStep::Impl {
       if (passes.reached_backward()) forget_calls();  // their sums now hold a part of this one
       throw;
     }
-    outputs = std::move(results.outputs);
-    if (count == 0) return at::zeros({});  // the mean of nothing is not a number
+    if (count == 0) results[0] = at::zeros({});  // the mean of nothing is not a number
     samples_ += count;
-    loss_is_finite_ &= std::isfinite(results.loss.item<double>());
-    return results.loss;
+    loss_is_finite_ &= std::isfinite(results[0].item<double>());
+    return results;
   }
 
   // Also the point after which ranks may read each other's gradients. Throws on every rank or on none.
@@ -249,7 +252,12 @@ at::Tensor TrainStep::operator()(const at::Tensor& inputs, const at::Tensor& tar
 }
 
 at::Tensor TrainStep::operator()(int64_t count, const std::function<at::Tensor()>& mean_loss) {
-  return impl_->run(count, [&] { return step::Passes::Results{.loss = mean_loss()}; }, {});
+  return impl_->run(count, [&] { return std::vector{mean_loss()}; }, {})[0];
+}
+
+std::vector<at::Tensor> TrainStep::operator()(int64_t count, const std::vector<at::Tensor>& batch,
+                                              const std::function<std::vector<at::Tensor>()>& forward) {
+  return impl_->run(count, forward, batch);
 }
 
 void TrainStep::flush() { impl_->flush(); }

@@ -90,6 +90,11 @@ HWY_INLINE Vector apply(Vector a, [[maybe_unused]] Vector b, [[maybe_unused]] Ve
   if constexpr (op == Op::ZeroUnlessPositive) return hn::IfThenZeroElse(hn::Le(a, all(0)), b);
   if constexpr (op == Op::MultiplyAdd) return hn::MulAdd(a, b, c);
   if constexpr (op == Op::Select) return hn::IfThenElse(hn::Eq(a, all(0)), c, b);
+  if constexpr (op == Op::Clamp) {
+    const Vector raised = hn::IfThenElse(hn::Lt(a, b), b, a);
+    return hn::IfThenElse(hn::Gt(raised, c), c, raised);
+  }
+  if constexpr (op == Op::IsInside) return hn::IfThenElseZero(hn::And(hn::Gt(a, b), hn::Lt(a, c)), all(1));
   // A reduction takes its running result as the third input.
   if constexpr (op == Op::StoreSum) return hn::Add(a, c);
   if constexpr (op == Op::StoreMax) return hn::Max(a, c);

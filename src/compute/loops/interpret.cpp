@@ -2,6 +2,7 @@
 #include <cstring>
 #include <utility>
 
+#include "compute/copy.h"
 #include "compute/loops/tiling.h"
 #include "kernels/reduce.h"
 
@@ -227,6 +228,16 @@ class Interpreter {
 
     const auto [rows, columns, row_stride, stride] = as_runs(step, shape);
     const DType dtype = step.instruction.access.dtype;
+    if (step.instruction.op == Op::Load && row_stride == 1 && stride > 1) {
+      View<const float> from{floats_of(i, position), 1, stride};
+      std::array<float, kTile> converted;
+      if (dtype != DType::Float32) {
+        for (int64_t j = 0; j < columns; ++j)
+          read(dtype, origins_[i] + (position + j * stride) * size_of(dtype), 1, &converted[j * rows], rows);
+        from = {converted.data(), 1, rows};
+      }
+      return compute::copy(View<float>{to, columns}, from, rows, columns);
+    }
     for (int64_t row = 0; row < rows; ++row, to += columns) {
       const int64_t start = position + row * row_stride;
       if (step.instruction.op == Op::Index) {
@@ -247,6 +258,9 @@ class Interpreter {
     std::byte* to = origins_[i] + position_of(i) * size_of(dtype);
     if (to == reinterpret_cast<const std::byte*>(from)) return;
     const auto [rows, columns, row_stride, stride] = as_runs(step, shape);
+    if (row_stride == 1 && stride > 1 && dtype == DType::Float32)
+      return compute::copy(View<float>{reinterpret_cast<float*>(to), 1, stride},
+                           View<const float>{from, columns}, rows, columns);
     for (int64_t row = 0; row < rows; ++row)
       write(dtype, from + row * columns, to + row * row_stride * size_of(dtype), stride, columns);
   }

@@ -45,6 +45,8 @@ enum class Op : uint8_t {
   // With three.
   MultiplyAdd,
   Select,
+  Clamp,     // the first, to the range of the others, with a NaN passed on
+  IsInside,  // whether the first lies strictly between the others
   // With an effect. A reduction's access has stride 0 along what it reduces, and is dense and float32.
   Store,
   StoreSum,  // of its input, or of the product of two
@@ -75,7 +77,8 @@ struct Instruction {
   bool has_strides() const { return touches_memory() || op == Op::Index; }
 };
 
-/// At each point, all loads come before all stores. A buffer that is both read and written has one access.
+/// At each point, all loads come before all stores. Two accesses to a buffer that is written are equal or
+/// disjoint.
 struct Loop {
   /// Outermost first. The kernel's axis is the first.
   Dims sizes;

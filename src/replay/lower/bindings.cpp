@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "replay/loop_algebra.h"
+
 namespace lockstep::replay {
 
 using Role = Buffer::Role;
@@ -67,10 +69,12 @@ bool Bindings::fills_its_buffer(const Recorded& tensor) const {
 
 bool Bindings::can_write(const Recorded& tensor, const std::vector<Recorded>& inputs) const {
   const Loop loop{tensor.sizes};
-  const Access access{.strides = tensor.strides};
+  const Access access{.offset = tensor.offset, .strides = tensor.strides};
   if (loop.elements(access) < loop.points() || loop.overlaps_itself(access)) return false;
   return std::ranges::all_of(inputs, [&](const Recorded& input) {
-    return input.buffer != tensor.buffer || Value::of(0, input) == Value::of(0, tensor);
+    return input.buffer != tensor.buffer || Value::of(0, input) == Value::of(0, tensor) ||
+           (input.sizes == tensor.sizes &&
+            are_disjoint(tensor.sizes, access, {.offset = input.offset, .strides = input.strides}));
   });
 }
 

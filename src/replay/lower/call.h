@@ -77,5 +77,10 @@ void add_reduction_rules(Rules& rules);
 void add_normalization_rules(Rules& rules);
 void add_matrix_rules(Rules& rules);
 void add_image_rules(Rules& rules);
+void add_recurrent_rules(Rules& rules);
+
+/// The product of two matrices, plus a bias for each column. Nothing where ATen's kernel is as fast.
+std::optional<Value> multiply(Lowering& lowering, const Value& a, const Value& b,
+                              const std::optional<Value>& bias = {});
 
 }  // namespace lockstep::replay

@@ -22,7 +22,7 @@ Expr scaled(const Expr& value, const Expr& factor) {
   return factor->op == Op::Constant && factor->constant == 1 ? value : value * factor;
 }
 
-Expr clamped(const Expr& x, const Expr& least, const Expr& most) { return minimum(maximum(x, least), most); }
+Expr clamped(const Expr& x, const Expr& least, const Expr& most) { return {Op::Clamp, {x, least, most}}; }
 
 std::optional<Expr> power(const Expr& x, double exponent) {
   if (exponent == 1) return x;
@@ -73,7 +73,7 @@ const std::pair<std::string_view, Formula> kArithmetic[] = {
     {"clamp_max", LOCKSTEP_FORMULA(minimum(x[0], x[1]))},
     {"clamp hardtanh", LOCKSTEP_FORMULA(clamped(x[0], x.lowering.expr(x.call, 1, -INFINITY),
                                                 x.lowering.expr(x.call, 2, INFINITY)))},
-    {"hardtanh_backward", LOCKSTEP_FORMULA(select(x[1] < x[3], select(x[2] < x[1], x[0], 0), 0))},
+    {"hardtanh_backward", LOCKSTEP_FORMULA(select(Expr(Op::IsInside, {x[1], x[2], x[3]}), x[0], 0))},
     {"relu", LOCKSTEP_FORMULA(Expr(Op::Relu, {x[0]}))},
     {"threshold_backward", LOCKSTEP_FORMULA(x.call.number(2) == 0 ? Expr(Op::ZeroUnlessPositive, {x[1], x[0]})
                                                                   : select(x[1] <= x[2], 0, x[0]))},
@@ -88,7 +88,7 @@ const std::pair<std::string_view, Formula> kArithmetic[] = {
     {"gelu", LOCKSTEP_FORMULA(x.is_tanh(1) ? x[0] * gelu_gate(x[0]) : Expr(Op::Gelu, {x[0]}))},
     {"gelu_backward", LOCKSTEP_FORMULA(x[0] * gelu_slope(x[1], x.is_tanh(2)))},
     {"hardsigmoid", LOCKSTEP_FORMULA(clamped(x[0] + 3, 0, 6) / 6)},
-    {"hardsigmoid_backward", LOCKSTEP_FORMULA(select(Expr(Op::Abs, {x[1]}) < 3, x[0] / 6, 0))},
+    {"hardsigmoid_backward", LOCKSTEP_FORMULA(select(Expr(Op::IsInside, {x[1], -3, 3}), x[0] / 6, 0))},
     {"hardswish", LOCKSTEP_FORMULA(x[0] * clamped(x[0] + 3, 0, 6) / 6)},
     {"hardswish_backward",
      LOCKSTEP_FORMULA(

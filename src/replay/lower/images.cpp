@@ -69,12 +69,9 @@ class Convolution {
     std::vector<Builder::Use> uses = {
         {first, 0}, {second, of_weight ? 0 : -1}, {result, of_weight ? -1 : 0, true}};
     if (bias) uses.push_back({*bias});
-    const std::string label = lowering_.label;
-    lowering_.label =
-        c10::str(std::array{"convolution ", "input gradient ", "weight gradient "}[static_cast<int>(product)],
-                 at::IntArrayRef(first.sizes()), ' ', at::IntArrayRef(weight_.sizes));
-    lowering_.add(std::move(kernel), shape_.batch, uses);
-    lowering_.label = label;
+    lowering_.add(std::move(kernel), shape_.batch, uses,
+                  c10::str(std::array{"", "input ", "weight "}[static_cast<int>(product)],
+                           at::IntArrayRef(first.sizes()), ' ', at::IntArrayRef(weight_.sizes)));
     return result;
   }
 

@@ -128,7 +128,7 @@ Graph lower(const Tape& tape) {
   static const Rules rules = [] {
     Rules all;
     for (const auto add : {add_elementwise_rules, add_arranging_rules, add_reduction_rules,
-                           add_normalization_rules, add_matrix_rules, add_image_rules}) {
+                           add_normalization_rules, add_matrix_rules, add_image_rules, add_recurrent_rules}) {
       add(all);
     }
     return all;

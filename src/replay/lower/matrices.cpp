@@ -42,27 +42,29 @@ Axes unshuffled(const Axes& axes, const Axes& shuffle) {
 
 class Product {
  public:
-  /// All three are [batch, rows, columns], but for a bias, which is a vector.
+  // Matrices are [batch, rows, columns].
   Product(Lowering& lowering, Value a, Value b) : lowering_(lowering), a_(std::move(a)), b_(std::move(b)) {}
 
   // Rather than copy a large activation into the order of a weight, this copies the weight, and so do the
   // products of the backward pass, whose results then come in the activation's order.
-  std::optional<Value> emit(std::optional<Value> bias, const std::vector<int>& order) {
+  std::optional<Value> emit(const std::optional<Value>& bias) {
     const Axes inner = (a_.count() >= b_.count() ? a_.dims[2] : b_.dims[1]);
     if (is_shuffle(inner) && can_shuffle(a_.dims[2], inner) && can_shuffle(b_.dims[1], inner)) {
       if (b_.dims[1].size() == 1) lowering_.shuffles[key_of(b_, 1)] = inner;
       a_.dims[2] = shuffled(a_.dims[2], inner);
       b_.dims[1] = shuffled(b_.dims[1], inner);
     }
-    const Axes rows = shuffle_free_dim(a_, 1), columns = bias ? Axes() : shuffle_free_dim(b_, 2);
+    // A result in another order may have to be copied back, which must not be the larger copy.
+    const Dims sizes = {size_of(a_.dims[0]), size_of(a_.dims[1]), size_of(b_.dims[2])};
+    const int64_t depth = size_of(a_.dims[2]);
+    const Axes rows = shuffle_free_dim(a_, 1, depth >= sizes[2] || sizes[1] >= sizes[2]);
+    const Axes columns = bias ? Axes() : shuffle_free_dim(b_, 2, depth >= sizes[1]);
     a_ = lowering_.strided(a_), b_ = lowering_.strided(b_);
 
-    const Dims sizes = {size_of(a_.dims[0]), size_of(a_.dims[1]), size_of(b_.dims[2])};
-    Value c = lowering_.allocate(sizes, order, lowering_.dtype_of(a_), Pull::Matrix);
+    Value c = lowering_.allocate(sizes, row_major(3), lowering_.dtype_of(a_), Pull::Matrix);
     using enum compute::Matmul::Axis;
-    compute::Matmul matmul{lowering_.dtype_of(a_), sizes[0],       sizes[1],       sizes[2],
-                           size_of(a_.dims[2]),    strides_of(a_), strides_of(b_), strides_of(c),
-                           bias.has_value()};
+    compute::Matmul matmul{lowering_.dtype_of(a_), sizes[0],       sizes[1],      sizes[2],        depth,
+                           strides_of(a_),         strides_of(b_), strides_of(c), bias.has_value()};
     const bool is_over_samples = matmul.a.column > matmul.a.row && matmul.b.row > matmul.b.column && !bias;
     matmul.axis = matmul.batch > 1 ? Batch : is_over_samples ? K : M;
     auto kernel = compute::plan(matmul, lowering_.graph.threads);
@@ -72,8 +74,8 @@ class Product {
     if (matmul.axis == Batch) uses = {{a_, 0}, {b_, 0}, {c, 0, true}};
     if (matmul.axis == K) uses = {{a_, 2}, {b_, 1}, {c, -1, true}};
     if (bias) uses.push_back({lowering_.in_order(*bias, {0})});
-    lowering_.label += c10::str(' ', at::IntArrayRef({matmul.batch, matmul.m, matmul.n, matmul.k}));
-    lowering_.add(std::move(kernel), size_of(a_.dims[uses[0].axis]), uses);
+    lowering_.add(std::move(kernel), size_of(a_.dims[uses[0].axis]), uses,
+                  c10::str(at::IntArrayRef({matmul.batch, matmul.m, matmul.n, matmul.k})));
     if (!rows.empty()) c.dims[1] = unshuffled(c.dims[1], rows);
     if (!columns.empty()) c.dims[2] = unshuffled(c.dims[2], columns);
     return c;
@@ -91,8 +93,9 @@ class Product {
     return {strides[0], sizes[1] == 1 ? column * sizes[2] : strides[1], column};
   }
 
-  Axes shuffle_free_dim(Value& value, int dim) const {
+  Axes shuffle_free_dim(Value& value, int dim, bool may_lead) const {
     Axes shuffle = value.dims[dim];
+    if (shuffle.size() > 1 && !may_lead) return {};
     if (shuffle.size() == 1 && lowering_.shuffles.contains(key_of(value, dim)))
       shuffle = lowering_.shuffles[key_of(value, dim)];
     if (!is_shuffle(shuffle)) return {};
@@ -118,7 +121,7 @@ Rule product_rule(bool addend) {
       bias = lowering.read(call.in(0));
     Product product(lowering, lowering.read(batched(call.in(addend))),
                     lowering.read(batched(call.in(addend + 1))));
-    const std::optional<Value> c = product.emit(bias, row_major(3));
+    const std::optional<Value> c = product.emit(bias);
     if (!c) return false;
     if (bias || (beta == 0 && alpha == 1)) return lowering.bind(result, *c), true;
     lowering.write(result, beta == 0 ? *c * alpha : *c * alpha + lowering.expr(call, 0) * beta);
@@ -194,6 +197,16 @@ Rule attention_rule(bool backward) {
 }
 
 }  // namespace
+
+std::optional<Value> multiply(Lowering& lowering, const Value& a, const Value& b,
+                              const std::optional<Value>& bias) {
+  const auto batched = [](const Value& matrix) {
+    return Value{matrix.buffer, matrix.offset, {{}, matrix.dims[0], matrix.dims[1]}};
+  };
+  std::optional<Value> c = Product(lowering, batched(a), batched(b)).emit(bias);
+  if (c) c->dims.erase(c->dims.begin());
+  return c;
+}
 
 void add_matrix_rules(Rules& rules) {
   rules.add("mm bmm", product_rule(/*addend=*/false));

@@ -22,6 +22,7 @@ bool is_safe(const Loop& both, size_t split) {
     for (size_t j = split; j < both.code.size(); ++j) {
       const Instruction &a = both.code[i], &b = both.code[j];
       if (a.access.buffer != b.access.buffer || !(is_store(a.op) || is_store(b.op))) continue;
+      if (are_disjoint(both.sizes, a.access, b.access)) continue;
       if (a.access != b.access || !is_one_to_one(both, a) || !is_one_to_one(both, b)) return false;
     }
   }

@@ -1,0 +1,110 @@
+"""SGD, Adam and AdamW whose update a TrainStep fuses with the communication.
+
+They are torch.optim optimizers, with the same options and the same state_dict().
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from lockstep import _C
+
+
+class Optimizer(torch.optim.Optimizer):
+    _kind: ClassVar[str]
+    _moments: ClassVar[tuple[str, ...]]
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        super().__init__(params, defaults)
+        self._native = _C.OwnOptimizer(self._kind)
+        self._native.follow(self.param_groups)
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._native.follow(self.param_groups)
+        self._native.step()
+        return loss
+
+    def gather_state(self) -> None:
+        """Gives every rank the whole state, until a TrainStep shards it again. Every rank calls this."""
+        self._native.gather_state()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._native.is_sharded():
+            raise _C.InputError(
+                "a TrainStep has sharded this optimizer's state over the ranks: "
+                "first call gather_state() on every rank"
+            )
+        for parameter in self._parameters():
+            if (state := self._native.state_of(parameter)).step > 0:
+                moments = dict(zip(self._moments, state.moments, strict=False))
+                self.state[parameter] = {"step": torch.tensor(float(state.step)), **moments}
+        try:
+            return super().state_dict()
+        finally:
+            self.state.clear()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # PyTorch's own would round float32 moments to the dtype of their parameter.
+        super().load_state_dict({**state_dict, "state": {}})
+        self._native.follow(self.param_groups)
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        for key, parameter in zip(keys, self._parameters(), strict=True):
+            saved = state_dict["state"].get(key, {})
+            moments = [saved[name] for name in self._moments if saved.get(name) is not None]
+            self._native.set_state(
+                parameter, _C.ParameterState(int(saved.get("step", len(moments))), moments)
+            )
+
+    def _parameters(self) -> Iterator[torch.Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+
+class SGD(Optimizer):
+    _kind = "SGD"
+    _moments = ("momentum_buffer",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "nesterov": nesterov, "maximize": maximize})
+
+
+class Adam(Optimizer):
+    _kind = "Adam"
+    _moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _weight_decay: ClassVar[float] = 0
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float | None = None,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        decay = self._weight_decay if weight_decay is None else weight_decay
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": decay}
+        super().__init__(params, {**defaults, "amsgrad": amsgrad, "maximize": maximize})
+
+
+class AdamW(Adam):
+    _kind = "AdamW"
+    _weight_decay = 1e-2
