@@ -2,7 +2,7 @@
 
 PyTorch runs twice: as DDP on as many ranks, and as one process with all the cores and the whole batch. Memory
 is the peak PSS of all Lockstep's processes, and of DDP's ranks without torchrun. Reading it takes time, so it
-has a run of its own.
+has a run of its own. With --python, Lockstep is timed through Python, on any model of peers/.
 """
 
 from __future__ import annotations
@@ -63,9 +63,9 @@ def finish(process: subprocess.Popen[str]) -> float:
     return float(json.loads(output.splitlines()[-1])["step_ms"])
 
 
-def pytorch(ranks: int, threads: int, batch_factor: int) -> Side:
+def pytorch(ranks: int, threads: int, batch_factor: int, flags: list[str]) -> Side:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    script = [str(HERE / "peers" / "train_ddp.py"), f"--batch-factor={batch_factor}"]
+    script = [str(HERE / "peers" / "train_ddp.py"), f"--batch-factor={batch_factor}", *flags]
     return Side(torchrun + script, {**TUNED_MALLOC, "OMP_NUM_THREADS": str(threads)})
 
 
@@ -77,13 +77,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3, help="of timed steps in each run")
     parser.add_argument("--lockstep", default=str(HERE.parent / "build" / "bin" / "lockstep"))
+    parser.add_argument("--python", action="store_true")
+    parser.add_argument("--bf16", action="store_true")
     args = parser.parse_args()
 
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or sys.maxsize)
     threads = max(1, cores // args.nproc)
     command = [args.lockstep, "bench", "train", "--json", f"--nproc={args.nproc}"]
+    command += ["--precision=bf16"] * args.bf16
+    flags = ["--bf16"] * args.bf16
     ours = Side(command, {"OMP_NUM_THREADS": str(threads)}, count_launcher=True)
-    ddp, single = pytorch(args.nproc, threads, 1), pytorch(1, cores, args.nproc)
+    if args.python:
+        ours = Side(pytorch(args.nproc, threads, 1, [*flags, "--mode=lockstep"]).command, ours.environment)
+    ddp, single = pytorch(args.nproc, threads, 1, flags), pytorch(1, cores, args.nproc, flags)
 
     print(
         "| Workload | Lockstep, ms | DDP, ms | Ratio | One process, ms | Ratio | Lockstep, MiB | DDP, MiB |"

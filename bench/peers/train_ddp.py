@@ -4,7 +4,7 @@
 
 The data is held as tensors and transformed a batch at a time. Models are channels-last, the optimizer is
 fused, gradients are bucket views, the graph is static, and no step reads a value. bench/train.py also tunes
-malloc for it.
+malloc for it. The mode "lockstep" gives the same model and batches to Lockstep's TrainStep.
 """
 
 from __future__ import annotations
@@ -20,11 +20,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from other_models import OTHER_MODELS
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from workloads import WORKLOADS, Samples, Workload
 
 Step = Callable[[], Tensor]
+MODELS = WORKLOADS | OTHER_MODELS
 
 
 def batches(samples: Samples, work: Workload) -> Callable[[], Samples]:
@@ -57,6 +59,13 @@ def build_step(work: Workload, args: argparse.Namespace) -> Step:
     model = work.model()
     next_batch = batches(work.data(args.data), work)
     model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if args.mode == "lockstep":
+        import lockstep
+
+        own = getattr(lockstep.optim, work.optimizer.__name__)(model.parameters(), **work.options)
+        autocast = torch.bfloat16 if args.bf16 else None
+        train_step = lockstep.TrainStep(model, own, work.loss, replay=True, autocast=autocast)
+        return lambda: train_step(*next_batch())
     if dist.get_world_size() > 1:
         model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
     optimizer = work.optimizer(model.parameters(), fused=True, **work.options)
@@ -90,17 +99,19 @@ def seconds_for(step: Step, count: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--mode", default="tuned", choices=["tuned", "compiled"])
+    parser.add_argument("workloads", nargs="+", choices=MODELS)
+    parser.add_argument("--mode", default="tuned", choices=["tuned", "compiled", "lockstep"])
     parser.add_argument("--data", type=Path, required=True, help="holds mnist/ and cifar10/")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--batch-factor", type=int, default=1, help="lets one process take N ranks' batch")
     parser.add_argument("--seconds", type=float, default=3)
     args = parser.parse_args()
 
-    dist.init_process_group("gloo")
+    if args.mode == "lockstep":
+        import lockstep  # noqa: F401
+    dist.init_process_group("lockstep" if args.mode == "lockstep" else "gloo")
     for name in args.workloads:
-        work = dataclasses.replace(WORKLOADS[name], batch=WORKLOADS[name].batch * args.batch_factor)
+        work = dataclasses.replace(MODELS[name], batch=MODELS[name].batch * args.batch_factor)
         torch.manual_seed(0)
         start = time.perf_counter()
         step = build_step(work, args)
@@ -118,6 +129,7 @@ def main() -> None:
             "warm_up_s": round(warm_up, 1),
             "loss": round(loss, 3),
         }
+        del step
         if dist.get_rank() == 0:
             print(json.dumps(result), flush=True)
     dist.barrier()
