@@ -97,11 +97,13 @@ constexpr Heads kAttentions[] = {{"gpt attention", 4, 6, 128, 64, true},
 /// The median.
 double milliseconds_of(const std::function<void(size_t)>& run) {
   std::vector<double> times;
-  for (double total = 0; times.size() < 3 || total < 40; total += times.back()) {
+  double total = 0;
+  while (times.size() < 3 || total < 40) {
     const auto start = std::chrono::steady_clock::now();
     run(times.size());
     times.push_back(
         std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
+    total += times.back();
   }
   std::ranges::sort(times);
   return times[times.size() / 2];

@@ -1,5 +1,5 @@
 // A chunk of tiles is transformed into one matrix for each point, and each is multiplied by that point's
-// weights. The input's gradient is the same convolution with the taps reversed.
+// weights.
 //
 // Transformed weights are up to four times as large. Small ones, or the sums of their gradient, stay in
 // scratch from prepare() to finish(). Large ones are transformed a patch at a time, for each chunk.
@@ -10,64 +10,21 @@
 #include <optional>
 
 #include "compute/copy.h"
-#include "compute/filters.h"
 #include "compute/microkernel.h"
 #include "compute/planning.h"
 #include "compute/threads.h"
-#include "compute/winograd_transforms.h"
+#include "compute/winograd_layout.h"
 
 namespace lockstep::compute {
 namespace {
 
 using Product = Convolution::Product;
 
-// Weights that are not resident are transformed again for each chunk, so that is as large as seems decent.
-constexpr int64_t kMostSourceFloats = 1 << 20;
-
-/// The sizes of the work.
-struct Layout {
-  Layout(const Convolution& convolution, const WinogradScheme& scheme) : channels(convolution) {
-    const bool backward = convolution.product == Product::InputGradient;
-    const bool of_weights = convolution.product == Product::WeightGradient;
-    const Window &rows = convolution.rows, &columns = convolution.columns;
-    source = {nullptr, rows.in, columns.in, convolution.in_channels};
-    target = {nullptr, rows.out, columns.out, convolution.out_channels};
-    if (backward) std::swap(source, target);
-    source.top = backward ? rows.taps - 1 - rows.padding : rows.padding;
-    source.left = backward ? columns.taps - 1 - columns.padding : columns.padding;
-    source.tiles_down = target.tiles_down = divide_up(target.rows, scheme.tile_rows);
-    source.tiles_across = target.tiles_across = divide_up(target.columns, scheme.tile_columns);
-    tiles_per_sample = target.tiles_down * target.tiles_across;
-
-    const int64_t points = scheme.points(), tiles = convolution.batch * tiles_per_sample;
-    const int64_t k = round_up(channels.k, kLine), n = round_up(channels.n, channels.width);
-    const int64_t most = std::clamp<int64_t>(kMostSourceFloats / (points * k), kRowChunk, 4 * kRowChunk);
-    resident = points * k * n <= (tiles > most ? 8 : 2) * kCachedFloats;
-    k_block =
-        resident ? channels.k : std::min(channels.k, even_block(k, of_weights ? kRowChunk : 128, kLine));
-    n_block = resident && of_weights ? n : std::min(n, round_up<int64_t>(4 * kLine, channels.width));
-    const int64_t cached = (64 << 10) / (points * (k + n_block));
-    chunk = even_block(tiles, resident ? std::clamp<int64_t>(cached, of_weights ? 48 : 24, 96) : most, 6);
-
-    const double lanes = tiling().lanes, transforms = resident ? 1 : divide_up(tiles, chunk);
-    cycles =
-        points * (tiles * (0.58 * channels.k * divide_up(channels.n, tiling().lanes) + 3 * (k + n) / lanes) +
-                  transforms * 4 * k * n / lanes);
-  }
-
-  Channels channels;
-  TiledImages source, target;
-  int64_t tiles_per_sample;
-  bool resident;
-  int64_t chunk, k_block, n_block;
-  double cycles;
-};
-
 /// The order in which the transforms take the taps.
-std::vector<int64_t> taps_of(const Convolution& convolution) {
+std::vector<int64_t> taps_of(const Convolution& convolution, const WinogradLayout& layout) {
   std::vector<int64_t> taps(convolution.rows.taps * convolution.columns.taps);
   std::iota(taps.begin(), taps.end(), 0);
-  if (convolution.product == Product::InputGradient) std::ranges::reverse(taps);
+  if (convolution.product == Product::InputGradient && !layout.spreads) std::ranges::reverse(taps);
   return taps;
 }
 
@@ -77,7 +34,8 @@ class Winograd : public Kernel {
 
   int64_t grain() const override {
     const int64_t tiles = layout_.chunk * (layout_.resident ? parts_ : 1);
-    return std::min(batch_, divide_up(tiles, layout_.tiles_per_sample));
+    return std::min(
+        batch_, std::max<int64_t>(divide_up(tiles, layout_.tiles_per_sample), layout_.spreads ? parts_ : 1));
   }
 
  protected:
@@ -89,9 +47,9 @@ class Winograd : public Kernel {
 
   Winograd(const Convolution& convolution, const WinogradScheme& scheme, int threads)
       : scheme_(scheme),
-        layout_(convolution, scheme),
+        layout_(convolution, scheme, threads),
         channels_(layout_.channels),
-        filters_(convolution, taps_of(convolution), layout_.k_block),
+        filters_(convolution, taps_of(convolution, layout_), layout_.k_block),
         batch_(convolution.batch),
         threads_(threads),
         parts_(parts_for(multiplications(batch_), threads)) {
@@ -105,12 +63,12 @@ class Winograd : public Kernel {
   }
 
   int64_t multiplications(int64_t samples) const {
-    return samples * layout_.tiles_per_sample * scheme_.points() * channels_.k * channels_.n;
+    return samples * layout_.tiles_per_sample * scheme_.points * channels_.k * channels_.n;
   }
 
   /// Transformed weights are laid out as [panel][point][k_block][width].
   int64_t plane_stride() const { return spread(filters_.tap_stride()); }
-  int64_t panel_stride() const { return scheme_.points() * plane_stride(); }
+  int64_t panel_stride() const { return scheme_.points * plane_stride(); }
 
   Room room_of(std::byte* scratch, int part) const {
     float* const weights = as(scratch) + shared_floats_ + part * part_floats_;
@@ -129,7 +87,8 @@ class Winograd : public Kernel {
   template <class Body>
   void for_each_chunk(int64_t samples, int part, int parts, const Body& body) const {
     const int64_t tiles = samples * layout_.tiles_per_sample;
-    const int64_t begin = boundary(tiles, part, parts), end = boundary(tiles, part + 1, parts);
+    const int64_t unit = layout_.spreads ? layout_.tiles_per_sample : 1;
+    const int64_t begin = boundary(tiles, part, parts, unit), end = boundary(tiles, part + 1, parts, unit);
     if (begin == end) return;
     const int64_t chunk = even_block(end - begin, layout_.chunk, 6);
     for (int64_t first = begin; first < end; first += chunk) body(first, std::min(chunk, end - first));
@@ -151,7 +110,7 @@ class Winograd : public Kernel {
   }
 
   int64_t work_of(int64_t tiles, int64_t k, int64_t n) const {
-    return scheme_.points() * tiles * k * n / tiling().lanes;
+    return scheme_.points * tiles * k * n / tiling().lanes;
   }
 
   /// Calls body(panel of `patch`, its transformed weights).
@@ -174,7 +133,7 @@ class Winograd : public Kernel {
   Patch everything() const { return {0, 0, channels_.k, 0, channels_.n}; }
 
   WinogradScheme scheme_;
-  Layout layout_;
+  WinogradLayout layout_;
   Channels channels_;
   Filters filters_;
   int64_t batch_;
@@ -189,7 +148,7 @@ class Winograd : public Kernel {
     return {data, spread(layout_.chunk * row), row};
   }
   int64_t floats_of(int64_t channels) const {
-    return scheme_.points() * planes_at(nullptr, channels).plane_stride;
+    return scheme_.points * planes_at(nullptr, channels).plane_stride;
   }
 };
 
@@ -214,7 +173,8 @@ class WinogradImages final : public Winograd {
     in_parts(threads_, down * across, [&](int part) {
       const Room room = room_of(scratch, part);
       for_each_chunk(count, part / across, down, [&](int64_t tile, int64_t tiles) {
-        scheme_.from_input(room.source, bound(layout_.source, operands[0], 0), tile, tiles, channels_.k);
+        const auto from_source = layout_.spreads ? scheme_.from_gradient : scheme_.from_input;
+        from_source(room.source, bound(layout_.source, operands[0], 0), tile, tiles, channels_.k);
         Prefetch images;
         foresee(images, bound(layout_.target, operands[2], 0), tile, tiles);
         foresee(images, bound(layout_.source, operands[0], 0), tile + tiles, tiles);
@@ -224,8 +184,9 @@ class WinogradImages final : public Winograd {
           const int64_t n = block * layout_.n_block;
           for_each_patch(
               n, [&](const Patch& patch) { multiply_points(operands, room, patch, tiles, prefetch); });
-          scheme_.to_output(bound(layout_.target, operands[2], n), room.target, tile, tiles, columns_at(n),
-                            has_bias_ ? as(operands[3]) + n : nullptr);
+          const auto to_target = layout_.spreads ? scheme_.add_to_input : scheme_.to_output;
+          to_target(bound(layout_.target, operands[2], n), room.target, tile, tiles, columns_at(n),
+                    has_bias_ ? as(operands[3]) + n : nullptr);
         }
       });
     });
@@ -264,7 +225,7 @@ class WinogradImages final : public Winograd {
         .c_row = room.target.row_stride,
         .accumulate = patch.first_k > 0,
         .prefetch = prefetch};
-    for (int64_t point = 0; point < scheme_.points(); ++point) {
+    for (int64_t point = 0; point < scheme_.points; ++point) {
       multiply(block);
       block.a += room.source.plane_stride;
       block.b += plane_stride();
@@ -337,7 +298,7 @@ class WinogradWeights final : public Winograd {
                    .c_panel = panel_stride(),
                    .accumulate = layout_.resident,
                    .prefetch = prefetch};
-    for (int64_t point = 0; point < scheme_.points(); ++point) {
+    for (int64_t point = 0; point < scheme_.points; ++point) {
       multiply(block);
       block.a += room.source.plane_stride;
       block.b += room.target.plane_stride;
@@ -356,15 +317,17 @@ class WinogradWeights final : public Winograd {
 }  // namespace
 
 std::unique_ptr<Kernel> plan_winograd(const Convolution& convolution, int threads, double cycles_to_beat) {
-  const auto suits = [](const Window& window, int64_t taps) {
+  const auto suits = [](const Window& window, int64_t taps, const WinogradScheme& scheme) {
+    if (scheme.only_two_pixels && (window.in != 2 || window.padding != 1)) return false;
     return window.taps == taps && window.stride == 1 && (window.dilation == 1 || taps == 1);
   };
   std::optional<WinogradScheme> best;
   for (int index = 0; index < kWinogradSchemes && convolution.groups == 1; ++index) {
     const WinogradScheme scheme = winograd_scheme(index);
-    if (!suits(convolution.rows, scheme.row_taps) || !suits(convolution.columns, scheme.column_taps))
+    if (!suits(convolution.rows, scheme.row_taps, scheme) ||
+        !suits(convolution.columns, scheme.column_taps, scheme))
       continue;
-    const double cycles = Layout(convolution, scheme).cycles;
+    const double cycles = WinogradLayout(convolution, scheme, threads).cycles;
     if (cycles >= cycles_to_beat) continue;
     best = scheme;
     cycles_to_beat = cycles;

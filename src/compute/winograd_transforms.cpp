@@ -5,6 +5,7 @@
 #include "compute/winograd_transforms.h"
 
 #include <array>
+#include <type_traits>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "compute/winograd_transforms.cpp"
@@ -106,6 +107,61 @@ struct Interpolate {
   }
 };
 
+/// B, for 6 points.
+struct Spread {
+  static constexpr int kFrom = 6, kTo = 6;
+
+  static HWY_INLINE void apply(const Floats* values, Floats* out) {
+    const Floats near_even = values[1] + values[2], near_odd = (values[1] - values[2]) * kNear;
+    const Floats far_even = values[3] + values[4], far_odd = (values[3] - values[4]) * kFar;
+    out[0] = values[0] * (kNear2 * kFar2);
+    out[1] = values[5] * (kNear2 * kFar2) - near_odd * kFar2 - far_odd * kNear2;
+    out[2] = values[0] * -(kNear2 + kFar2) - near_even * kFar2 - far_even * kNear2;
+    out[3] = near_odd + far_odd - values[5] * (kNear2 + kFar2);
+    out[4] = values[0] + near_even + far_even;
+    out[5] = values[5];
+  }
+};
+
+/// The transforms along one side that make `kOutputs` outputs from `kTapCount` taps.
+template <int kTapCount, int kOutputs>
+struct Minimal {
+  static constexpr int kTaps = kTapCount, kTile = kOutputs, kPoints = kTile + kTaps - 1;
+  using FromInput = Interpolate<kPoints>;
+  using FromGradient = Evaluate<kTile, kPoints, false>;
+  using ToOutput = Collect<kTile, kPoints, false>;
+  using FromWeights = Evaluate<kTaps, kPoints, true>;
+  using ToWeights = Collect<kTaps, kPoints, true>;
+};
+
+/// A matrix of ones, zeros and minus ones, by rows.
+template <int kRows, int... kEntries>
+struct Signs {
+  static constexpr int kTo = kRows, kFrom = sizeof...(kEntries) / kRows;
+
+  static HWY_INLINE void apply(const Floats* in, Floats* out) {
+    constexpr int kSigns[] = {kEntries...};
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kTo; ++i) {
+      out[i] = -Floats{};
+      LOCKSTEP_UNROLL
+      for (int j = 0; j < kFrom; ++j)
+        if (const int sign = kSigns[i * kFrom + j]) out[i] += sign > 0 ? in[j] : -in[j];
+    }
+  }
+};
+
+/// Between two pixels and their padding, three taps are a Toeplitz matrix, which needs three products and not
+/// four.
+struct TwoPixels {
+  static constexpr int kTaps = 3, kTile = 2, kPoints = 3;
+  using FromInput = Signs<3, /**/ 0, 1, 1, /**/ 0, 0, 1, /**/ 0, 1, 0>;
+  using FromGradient = Signs<3, /**/ 1, 1, /**/ 1, 0, /**/ 0, 1>;
+  using ToOutput = Signs<2, /**/ 1, 1, 0, /**/ 1, 0, 1>;
+  using FromWeights = Signs<3, /**/ 0, 1, 0, /**/ 0, -1, 1, /**/ 1, -1, 0>;
+  using ToWeights = Signs<3, /**/ 0, 0, 1, /**/ 1, -1, -1, /**/ 0, 1, 0>;
+};
+
 /// Applies `Across` to each row of read(i, j), then `Down` to each column, and calls write(i, j, result).
 template <class Down, class Across, class Read, class Write>
 HWY_INLINE void transform(const Read& read, const Write& write) {
@@ -141,13 +197,15 @@ struct Cursor {
   }
 };
 
-/// A tile's first pixel, and a bit for each of its pixels that is in the image.
+/// A tile's first pixel, and a bit for each of its pixels that is in the image, and that an earlier tile
+/// covers.
 struct TilePixels {
   float* first;
   int64_t row_stride, pixel_stride;
-  uint64_t inside;
+  uint64_t inside, covered;
 
   HWY_INLINE bool has(int i, int j) const { return inside >> (i * 8 + j) & 1; }
+  HWY_INLINE bool shares(int i, int j) const { return covered >> (i * 8 + j) & 1; }
   HWY_INLINE float* at(int i, int j) const { return first + i * row_stride + j * pixel_stride; }
 };
 
@@ -165,10 +223,13 @@ HWY_INLINE void for_each_tile(const TiledImages& images, int64_t first, int64_t 
       };
       return below(end) & ~below(begin);
     };
+    constexpr uint64_t kEachRow = 0x0101010101010101;
     TilePixels pixels = {
         images.data + ((sample * images.rows + y) * images.columns + x) * images.pixel_stride,
         images.columns * images.pixel_stride, images.pixel_stride,
-        bits(-y, images.rows - y, kRows, 8) & bits(-x, images.columns - x, kColumns, 1) * 0x0101010101010101};
+        bits(-y, images.rows - y, kRows, 8) & bits(-x, images.columns - x, kColumns, 1) * kEachRow,
+        bits(0, down ? kRows - kRowStep : 0, kRows, 8) |
+            bits(0, across ? kColumns - kColumnStep : 0, kColumns, 1) * kEachRow};
     for_each_vector(channels, [&](int64_t channel, auto lanes) {
       asm("" : "+r"(pixels.first), "+r"(pixels.inside), "+r"(pixels.row_stride), "+r"(pixels.pixel_stride));
       body(tile, pixels, channel, lanes);
@@ -194,17 +255,21 @@ HWY_FLATTEN void from_images(Planes to, const TiledImages& from, int64_t first, 
       });
 }
 
-template <class Down, class Across>
+template <class Down, class Across, int kRowStep, int kColumnStep>
 HWY_FLATTEN void to_images(const TiledImages& to, Planes from, int64_t first, int64_t count, int64_t channels,
                            const float* bias) {
-  for_each_tile<Down::kTo, Across::kTo, Down::kTo, Across::kTo>(
+  for_each_tile<Down::kTo, Across::kTo, kRowStep, kColumnStep>(
       to, first, count, channels, [&](int64_t tile, const TilePixels& pixels, int64_t channel, auto lanes) {
         Cursor planes = {from.data + tile * from.row_stride + channel, from.plane_stride};
         const Floats shift = bias ? load(bias + channel, lanes) : Floats{};
-        transform<Across, Down>([&](int, int) { return load(planes.next(), lanes); },
-                                [&](int j, int i, Floats value) {
-                                  if (pixels.has(i, j)) store(value + shift, pixels.at(i, j), lanes);
-                                });
+        transform<Across, Down>(
+            [&](int, int) { return load(planes.next(), lanes); },
+            [&](int j, int i, Floats value) {
+              if (!pixels.has(i, j)) return;
+              const bool may_share = i < Down::kTo - kRowStep || j < Across::kTo - kColumnStep;
+              store(value + (may_share && pixels.shares(i, j) ? load(pixels.at(i, j), lanes) : shift),
+                    pixels.at(i, j), lanes);
+            });
       });
 }
 
@@ -217,24 +282,34 @@ HWY_FLATTEN void between_planes(Planes to, Planes from, int64_t floats) {
   }
 }
 
-template <int kRowTaps, int kColumnTaps, int kRows, int kColumns>
+template <class Down, class Across = Down>
 constexpr WinogradScheme scheme_of() {
-  constexpr int kDown = kRows + kRowTaps - 1, kAcross = kColumns + kColumnTaps - 1;
-  return {kRowTaps,
-          kColumnTaps,
-          kRows,
-          kColumns,
-          from_images<Interpolate<kDown>, Interpolate<kAcross>, kRows, kColumns>,
-          from_images<Evaluate<kRows, kDown, false>, Evaluate<kColumns, kAcross, false>, kRows, kColumns>,
-          to_images<Collect<kRows, kDown, false>, Collect<kColumns, kAcross, false>>,
-          between_planes<Evaluate<kRowTaps, kDown, true>, Evaluate<kColumnTaps, kAcross, true>>,
-          between_planes<Collect<kColumnTaps, kAcross, true>, Collect<kRowTaps, kDown, true>>};
+  constexpr int kRows = Down::kTile, kColumns = Across::kTile;
+  WinogradScheme scheme = {
+      Down::kTaps,
+      Across::kTaps,
+      kRows,
+      kColumns,
+      Down::kPoints * Across::kPoints,
+      std::is_same_v<Down, TwoPixels>,
+      from_images<typename Down::FromInput, typename Across::FromInput, kRows, kColumns>,
+      from_images<typename Down::FromGradient, typename Across::FromGradient, kRows, kColumns>,
+      to_images<typename Down::ToOutput, typename Across::ToOutput, kRows, kColumns>,
+      nullptr,
+      between_planes<typename Down::FromWeights, typename Across::FromWeights>,
+      between_planes<typename Across::ToWeights, typename Down::ToWeights>};
+  if constexpr (Down::kPoints == 6) scheme.add_to_input = to_images<Spread, Spread, kRows, kColumns>;
+  return scheme;
 }
 
 WinogradScheme scheme_at(int index) {
   constexpr std::array<WinogradScheme, kWinogradSchemes> kSchemes = {
-      scheme_of<3, 3, 4, 4>(), scheme_of<3, 3, 2, 2>(), scheme_of<5, 5, 2, 2>(), scheme_of<1, 3, 1, 4>(),
-      scheme_of<1, 5, 1, 2>()};
+      scheme_of<Minimal<3, 4>>(),
+      scheme_of<Minimal<3, 2>>(),
+      scheme_of<Minimal<5, 2>>(),
+      scheme_of<TwoPixels>(),
+      scheme_of<Minimal<1, 1>, Minimal<3, 4>>(),
+      scheme_of<Minimal<1, 1>, Minimal<5, 2>>()};
   return kSchemes[index];
 }
 

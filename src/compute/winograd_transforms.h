@@ -22,26 +22,30 @@ struct Planes {
 
 /// One of Winograd's minimal filters, which makes a tile of outputs with one multiplication for each point:
 ///
-///   output = A' [(G weight) * (B' input)]        weight's gradient = G' [(A output's gradient) * (B' input)]
+///   output            = A' [(G weight) * (B' input)]
+///   input's gradient  = B  [(G weight) * (A output's gradient)]
+///   weight's gradient = G' [(B' input) * (A output's gradient)]
 ///
 /// The transforms of images take tiles `first` to `first + count`, which are the rows of the planes.
 struct WinogradScheme {
-  int64_t row_taps, column_taps, tile_rows, tile_columns;
+  int64_t row_taps, column_taps, tile_rows, tile_columns, points;
+  /// Whether it needs images of 2 by 2 pixels with a padding of 1.
+  bool only_two_pixels;
 
   using FromImages = void (*)(Planes to, const TiledImages& from, int64_t first, int64_t count,
                               int64_t channels);
   FromImages from_input, from_gradient;
   /// `bias` may be null.
-  void (*to_output)(const TiledImages& to, Planes from, int64_t first, int64_t count, int64_t channels,
-                    const float* bias);
+  using ToImages = void (*)(const TiledImages& to, Planes from, int64_t first, int64_t count,
+                            int64_t channels, const float* bias);
+  /// The second may be null. It takes a sample's tiles in order, and adds where they overlap.
+  ToImages to_output, add_to_input;
   /// `floats` is a multiple of the lanes. On one side, the planes are taps.
   using OfWeights = void (*)(Planes to, Planes from, int64_t floats);
   OfWeights from_weights, to_weights;
-
-  int64_t points() const { return (tile_rows + row_taps - 1) * (tile_columns + column_taps - 1); }
 };
 
-inline constexpr int kWinogradSchemes = 5;
+inline constexpr int kWinogradSchemes = 6;
 WinogradScheme winograd_scheme(int index);
 
 }  // namespace lockstep::compute

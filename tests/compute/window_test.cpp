@@ -146,13 +146,15 @@ TEST(Convolution, MatchesATenInBFloat16) {
 void check_winograd(int64_t in, int64_t out, int64_t side) {
   Convolution convolution = some_convolution(DType::Float32, 1, in, out, 1);
   const int64_t taps = one_of({3, 3, 3, 5});
-  convolution.rows = window_of(between(1, side), one_in(5) ? 1 : taps, 1, one_of({0, 1, 1, 3}));
-  convolution.columns = window_of(between(1, side), taps, 1, one_of({0, 1, 1, 3}));
+  convolution.rows = window_of(between(1, side), one_in(5) ? 1 : taps, 1, one_of({0, 0, 1, 3}));
+  convolution.columns = window_of(between(1, side), taps, 1, one_of({0, 0, 1, 3}));
+  if (one_in(6)) convolution.rows = convolution.columns = window_of(2, 3, 1, 1);
+  if (in < 100 && one_in(2)) convolution.batch *= 3;
   check(convolution, true);
 }
 
 TEST(Convolution, MatchesATenByWinograd) {
-  for_random_cases(120, [] { check_winograd(some_channels(), some_channels(), one_of({3, 10, 24})); });
+  for_random_cases(200, [] { check_winograd(some_channels(), some_channels(), one_of({3, 10, 24})); });
 }
 
 TEST(Convolution, MatchesATenByWinogradWithWeightsLargerThanTheCache) {
