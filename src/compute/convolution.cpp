@@ -42,11 +42,12 @@ std::unique_ptr<Kernel> plan_pointwise(const Convolution& convolution, int threa
   if (convolution.product == Product::WeightGradient)
     matmul = {convolution.dtype, 1,          out,        in,    all,
               {0, 1, out},       {0, in, 1}, {0, in, 1}, false, Matmul::Axis::K};
-  return std::make_unique<Pointwise>(plan(matmul, threads), pixels);
+  std::unique_ptr<Kernel> kernel = plan(matmul, threads);
+  return kernel ? std::make_unique<Pointwise>(std::move(kernel), pixels) : nullptr;
 }
 
 bool is_pointwise(const Window& window) {
-  return window.taps == 1 && window.stride == 1 && window.padding == 0;
+  return window.taps == 1 && window.stride == 1 && window.padding == 0 && window.in == window.out;
 }
 
 /// Null if it would not take under `cycles_to_beat`.

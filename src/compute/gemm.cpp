@@ -19,13 +19,15 @@ Gemm::Gemm(const Factors& largest) : n_(largest.n), k_(largest.k), m_block_(larg
                         (largest.b.row > std::max(panel, 4 * kLine) && !skims_b);
   const bool copies_c = largest.c.column != 1 && n_ > 1;
 
-  // A narrow `b` leaves room for long rows of `a`, unless its tiles would then leave the first-level cache.
-  const int64_t longest = skims_b                 ? 64
-                          : largest.a.column == 1 ? std::clamp<int64_t>(kBlockFloats / padded, 512, 1024)
-                          : copies_a              ? 256
-                                                  : 512;
+  // A narrow `b` leaves room for longer rows of `a`.
+  int64_t longest = std::clamp<int64_t>(kBlockFloats / padded, 512, largest.a.column == 1 ? 1024 : 512);
+  if (copies_a) longest = 256;
+  if (skims_b) longest = 64;
   k_block_ = even_block(k_, longest, kLine);
-  n_block_ = even_block(n_, std::min<int64_t>(kBlockFloats / k_block_, copies_c ? 256 : 4096), width_);
+  // Each block of columns copies `a` again, so there are then fewer of them.
+  n_block_ = even_block(
+      n_, std::min<int64_t>((copies_a ? kCachedFloats : kBlockFloats) / k_block_, copies_c ? 256 : 4096),
+      width_);
   if (copies_a) a_floats_ = k_block_ * kRowChunk;
   if (copies_b) b_floats_ = round_up(n_block_ / width_ * panel_stride(k_block_), kLine);
   if (copies_c) {
@@ -63,6 +65,30 @@ void Gemm::run(const Factors& factors, const float* packed, float* work) const {
   }
 }
 
+void Gemm::foresee(Prefetch& prefetch, const Factors& factors, int64_t row, int64_t step, int64_t next_n,
+                   bool packed) const {
+  const bool last = step + k_block_ >= factors.k;
+  const int64_t next_step = last ? 0 : step + k_block_, next_k = std::min(k_block_, factors.k - next_step);
+  if (const int64_t next = row + kRowChunk; next < factors.m) {
+    const int64_t rows = std::min(kRowChunk, factors.m - next);
+    prefetch.add(factors.a.from(next, step), rows, std::min(k_block_, factors.k - step));
+    if (!c_floats_ && (step == 0 || factors.m * factors.n > kCachedFloats))
+      prefetch.add(factors.c.from(next, 0), rows, factors.n);
+  } else if (!last || next_n > 0) {
+    prefetch.add(factors.a.from(0, next_step), std::min(kRowChunk, factors.m), next_k);
+  }
+
+  // Each of the last few chunks fetches a share of the next block of `b`.
+  const int64_t chunks = divide_up(factors.m, kRowChunk), shares = std::min<int64_t>(chunks, 4);
+  const int64_t share = row / kRowChunk - (chunks - shares);
+  if (packed || share < 0) return;
+  View<const float> next = factors.b.from(next_step, last ? factors.n : 0);
+  int64_t rows = next_k, columns = last ? next_n : factors.n;
+  if (next.column != 1) next = next.transposed(), std::swap(rows, columns);
+  const int64_t first = boundary(rows, share, shares);
+  prefetch.add(next.from(first, 0), boundary(rows, share + 1, shares) - first, columns);
+}
+
 void Gemm::run_columns(const Factors& factors, const float* packed, float* work, int64_t next_n) const {
   float* const a_copy = work + b_floats_;
   const View<float> sums = c_floats_ ? View<float>{a_copy + a_floats_, spread(n_block_)} : factors.c;
@@ -80,32 +106,13 @@ void Gemm::run_columns(const Factors& factors, const float* packed, float* work,
       block.b_panel = panel_stride(packed ? k_ : block.k);
       if (!packed) pack_panels(work, width_, block.b_panel, b, block.k, block.n);
     }
-    const bool last = step + block.k == factors.k;
-    const int64_t next_k = std::min(k_block_, last ? factors.k : factors.k - step - block.k);
     // Short rows that are used once need neither chunks nor prefetching.
     const bool plain = factors.n <= width_ && std::max(factors.a.row, factors.a.column) <= 2 * kLine;
-    const int64_t chunk = plain ? factors.m : kRowChunk, chunks = divide_up(factors.m, chunk);
+    const int64_t chunk = plain ? factors.m : kRowChunk;
     for (int64_t i = 0; i < factors.m; i += chunk) {
       block.m = std::min(chunk, factors.m - i);
       Prefetch prefetch;
-      if (!plain) {
-        if (i + chunk < factors.m) {
-          prefetch.add(factors.a.from(i + chunk, step), std::min(chunk, factors.m - i - chunk), block.k);
-        } else if (!last || next_n > 0) {
-          prefetch.add(factors.a.from(0, last ? 0 : step + block.k), std::min(chunk, factors.m), next_k);
-        }
-        // Each of the last few chunks fetches a share of the next block of `b`.
-        const int64_t shares = std::min<int64_t>(chunks, 4), share = i / chunk - (chunks - shares);
-        if (!packed && share >= 0) {
-          View<const float> next = last ? factors.b.from(0, factors.n) : factors.b.from(step + block.k, 0);
-          int64_t rows = next_k, columns = last ? next_n : factors.n;
-          if (next.column != 1) next = next.transposed(), std::swap(rows, columns);
-          const int64_t row = boundary(rows, share, shares);
-          prefetch.add(next.from(row, 0), boundary(rows, share + 1, shares) - row, columns);
-        }
-        if (step == 0 && !c_floats_ && block.k <= 128)
-          prefetch.add(sums.from(i + chunk, 0), std::min(chunk, factors.m - i - chunk), factors.n);
-      }
+      if (!plain) foresee(prefetch, factors, i, step, next_n, packed != nullptr);
       block.prefetch = prefetch.during(block.m * block.k * divide_up(block.n, lanes_));
       View<const float> a = factors.a.from(i, step);
       if (a_floats_) {

@@ -40,6 +40,9 @@ class Gemm {
  private:
   /// `next_n` columns will follow.
   void run_columns(const Factors& factors, const float* packed, float* work, int64_t next_n) const;
+  /// Adds what follows the chunk of rows at `row` and `step`.
+  void foresee(Prefetch& prefetch, const Factors& factors, int64_t row, int64_t step, int64_t next_n,
+               bool packed) const;
   int64_t panel_stride(int64_t k) const { return k * width_; }
 
   int64_t n_, k_, lanes_, width_;

@@ -47,11 +47,11 @@ class MatmulKernel final : public Kernel {
     if (axis == Axis::Batch) return std::min<int64_t>(batch, parts_);
     // A slice should outweigh the cost of a call. It also passes over all of `c`, or all of `b`.
     const int64_t worth_a_call = (1 << 17) / (axis == Axis::K ? m : k) / round_up(n, kLine);
-    const bool narrow = std::min(m, n) <= kLine;
+    const bool narrow = std::min(axis == Axis::K ? m : k, n) <= kLine;
     if (axis == Axis::K)
       return std::min(k, std::max<int64_t>(worth_a_call, m * n <= kCachedFloats ? 64 : narrow ? 16 : 256));
     const bool ready = !transposes_ && (packed_floats_ || !gemm_.packed_floats());
-    const int64_t rows = !ready ? 512 : parts_ * (n * k <= kCachedFloats ? 24 : narrow ? 16 : 96);
+    const int64_t rows = !ready ? 512 : parts_ * (n * k <= kCachedFloats ? 24 : narrow ? 10 : 96);
     return std::min(m, std::max(worth_a_call, rows));
   }
 
@@ -168,6 +168,9 @@ class MatmulKernel final : public Kernel {
 std::unique_ptr<Kernel> plan(const Matmul& matmul, int threads) {
   if (matmul.dtype != kernels::DType::Float32 || std::min({matmul.batch, matmul.m, matmul.n, matmul.k}) < 1)
     return nullptr;
+  // With a single sample, large weights merely pass through, and ATen streams them faster.
+  const int64_t units = matmul.axis == Axis::K ? matmul.k : matmul.m;
+  if (matmul.batch == 1 && units == 1 && matmul.m * matmul.n * matmul.k >= 1 << 22) return nullptr;
   return std::make_unique<MatmulKernel>(matmul, threads);
 }
 

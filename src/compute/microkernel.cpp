@@ -28,12 +28,13 @@ constexpr int most_rows(int vectors) { return std::min(kMostRows, 6 * kMostVecto
 /// The sums of `kRows` rows and `kVectors` vectors, of which the last is partial if `kRagged`.
 template <Form kForm, int kRows, int kVectors, bool kRagged>
 struct Tile {
+  static constexpr int kWhole = kVectors - kRagged;
+
   Floats sums[kRows][kVectors];
   Lanes last;
 
   HWY_INLINE Floats get(const float* from, int vector) const {
-    return kRagged && vector == kVectors - 1 ? load(from + vector * kLanes, last)
-                                             : load(from + vector * kLanes);
+    return vector < kWhole ? load(from + vector * kLanes) : load(from + vector * kLanes, last);
   }
 
   HWY_INLINE void start(const float* bias) {
@@ -79,7 +80,7 @@ struct Tile {
       LOCKSTEP_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Floats sum = kAccumulate ? sums[r][v] + get(c, v) : sums[r][v];
-        kRagged&& v == kVectors - 1 ? store(sum, c + v * kLanes, last) : store(sum, c + v * kLanes);
+        v < kWhole ? store(sum, c + v * kLanes) : store(sum, c + v * kLanes, last);
       }
     }
   }

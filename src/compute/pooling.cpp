@@ -207,7 +207,11 @@ std::unique_ptr<Kernel> plan(const Pooling& pooling, int threads) {
   // A winner must fit a byte. The tables for a wide average can grow with the square of its taps, unless it
   // has one output.
   const bool is_global = rows.out * columns.out == 1;
-  if (rows.taps * columns.taps > (is_max ? 256 : is_global ? 16384 : 1024)) return nullptr;
+  if (rows.taps * columns.taps > (is_max      ? 256
+                                  : is_global ? 16384
+                                              : 1024) ||
+      std::max(rows.taps, columns.taps) > 1024)
+    return nullptr;
   for (const Window& window : {rows, columns}) {
     const auto sees_only_padding = [](const Zone& zone) { return zone.contacts.empty(); };
     if (std::ranges::any_of(zones_of(window, false), sees_only_padding)) return nullptr;

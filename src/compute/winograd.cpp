@@ -11,8 +11,7 @@
 
 #include "compute/copy.h"
 #include "compute/microkernel.h"
-#include "compute/planning.h"
-#include "compute/threads.h"
+#include "compute/partial_sums.h"
 #include "compute/winograd_layout.h"
 
 namespace lockstep::compute {
@@ -94,7 +93,7 @@ class Winograd : public Kernel {
     for (int64_t first = begin; first < end; first += chunk) body(first, std::min(chunk, end - first));
   }
 
-  /// Adds the rows of the images in which some tiles start, and those that the last ones cover.
+  /// Adds the part of the images in which some tiles are the first to start.
   void foresee(Prefetch& prefetch, const TiledImages& images, int64_t first, int64_t count) const {
     const auto pixel_of = [&](int64_t tile) {
       const int64_t band = tile / images.tiles_across;
@@ -103,7 +102,7 @@ class Winograd : public Kernel {
       const int64_t column = scheme_.tile_rows > 1 ? 0 : tile % images.tiles_across * scheme_.tile_columns;
       return (band / images.tiles_down * images.rows + row) * images.columns + column;
     };
-    // Whole rows of tiles, counted as they are entered.
+    // A row of tiles counts whole, as soon as it is entered.
     const int64_t ahead = scheme_.tile_rows > 1 ? images.tiles_across - 1 : 0;
     const int64_t begin = pixel_of(first + ahead), end = pixel_of(first + count + ahead);
     prefetch.add(View{images.data + begin * images.pixel_stride}, 1, (end - begin) * images.pixel_stride);
@@ -121,16 +120,27 @@ class Winograd : public Kernel {
            Planes{weights, plane_stride()});
   }
 
-  /// Calls body(patch) for each block of `k` in a block of columns.
+  /// Divides the panels of resident weights among the threads, and calls body(room, panels).
   template <class Body>
-  void for_each_patch(int64_t first_n, const Body& body) const {
-    for (int64_t k = 0; k < channels_.k; k += layout_.k_block)
-      body(Patch{0, k, std::min(layout_.k_block, channels_.k - k), first_n, columns_at(first_n)});
+  void in_panels(std::byte* scratch, const Body& body) const {
+    in_parts(threads_, parts_, [&](int part) {
+      const int64_t begin = boundary(channels_.n, part, parts_, channels_.width);
+      Room room = room_of(scratch, part);
+      room.weights = as(scratch) + begin / channels_.width * panel_stride();
+      body(room,
+           Patch{0, 0, channels_.k, begin, boundary(channels_.n, part + 1, parts_, channels_.width) - begin});
+    });
+  }
+
+  /// Calls body(patch) for each block of `k` from `begin` to `end`, in a block of columns.
+  template <class Body>
+  void for_each_patch(int64_t begin, int64_t end, int64_t first_n, const Body& body) const {
+    for (int64_t k = begin; k < end; k += layout_.k_block)
+      body(Patch{0, k, std::min(layout_.k_block, end - k), first_n, columns_at(first_n)});
   }
 
   int64_t columns_at(int64_t first_n) const { return std::min(layout_.n_block, channels_.n - first_n); }
   int64_t n_blocks() const { return divide_up(channels_.n, layout_.n_block); }
-  Patch everything() const { return {0, 0, channels_.k, 0, channels_.n}; }
 
   WinogradScheme scheme_;
   WinogradLayout layout_;
@@ -143,7 +153,6 @@ class Winograd : public Kernel {
  private:
   Planes planes_at(float* data, int64_t channels) const {
     const int64_t padded = round_up(channels, kLine);
-
     const int64_t row = padded > 4 * kLine ? spread(padded) : padded;
     return {data, spread(layout_.chunk * row), row};
   }
@@ -160,7 +169,9 @@ class WinogradImages final : public Winograd {
         has_bias_(convolution.has_bias && convolution.product == Product::Output) {}
 
   void prepare(Operands operands, std::byte* scratch) const override {
-    if (layout_.resident) transform_weights(operands, room_of(scratch, 0), everything());
+    if (!layout_.resident) return;
+    in_panels(scratch,
+              [&](const Room& room, const Patch& panels) { transform_weights(operands, room, panels); });
   }
 
   void run(Operands operands, std::byte* scratch, int64_t /*first*/, int64_t count) const override {
@@ -182,8 +193,9 @@ class WinogradImages final : public Winograd {
         const int64_t end = boundary(n_blocks(), part % across + 1, across);
         for (int64_t block = boundary(n_blocks(), part % across, across); block < end; ++block) {
           const int64_t n = block * layout_.n_block;
-          for_each_patch(
-              n, [&](const Patch& patch) { multiply_points(operands, room, patch, tiles, prefetch); });
+          for_each_patch(0, channels_.k, n, [&](const Patch& patch) {
+            multiply_points(operands, room, patch, tiles, prefetch);
+          });
           const auto to_target = layout_.spreads ? scheme_.add_to_input : scheme_.to_output;
           to_target(bound(layout_.target, operands[2], n), room.target, tile, tiles, columns_at(n),
                     has_bias_ ? as(operands[3]) + n : nullptr);
@@ -242,48 +254,58 @@ class WinogradWeights final : public Winograd {
       : Winograd(convolution, scheme, threads) {}
 
   void prepare(Operands /*operands*/, std::byte* scratch) const override {
-    for (int part = 0; layout_.resident && part < parts_; ++part)
-      std::fill_n(room_of(scratch, part).weights, weight_floats_, 0.0F);
+    if (layout_.resident) partial_sums(scratch).clear();
   }
 
   void run(Operands operands, std::byte* scratch, int64_t first, int64_t count) const override {
     const int parts = parts_for(multiplications(count), parts_);
-    const int across = layout_.resident ? 1 : static_cast<int>(std::min<int64_t>(parts, n_blocks()));
-    const int down = layout_.resident ? parts : 1;
+    // Parts divide the tiles if each has its own sums, and else the channels of both sides.
+    const int across = layout_.resident ? 1 : static_cast<int>(std::min<int64_t>(parts, n_blocks())),
+              down = parts / across;
     in_parts(threads_, down * across, [&](int part) {
       const Room room = room_of(scratch, part);
-      for_each_chunk(count, part / across, down, [&](int64_t tile, int64_t tiles) {
-        scheme_.from_input(room.source, bound(layout_.source, operands[1], 0), tile, tiles, channels_.k);
-        Prefetch images;
-        foresee(images, bound(layout_.source, operands[1], 0), tile + tiles, tiles);
-        foresee(images, bound(layout_.target, operands[0], 0), tile + tiles, tiles);
-        Prefetch* const prefetch = images.during(work_of(tiles, channels_.k, channels_.n));
-        const int64_t end = boundary(n_blocks(), part % across + 1, across);
-        for (int64_t block = boundary(n_blocks(), part % across, across); block < end; ++block) {
-          const int64_t n = block * layout_.n_block;
-          scheme_.from_gradient(room.target, bound(layout_.target, operands[0], n), tile, tiles,
-                                columns_at(n));
-          for_each_patch(n, [&](const Patch& patch) {
-            if (layout_.resident) return multiply_points(room, patch, tiles, prefetch);
-            Prefetch gradient;
-            filters_.foresee(gradient, as(operands[2]), patch);
-            multiply_points(room, patch, tiles, gradient.during(work_of(tiles, patch.k, patch.n)));
-            transform_back(operands, room, patch, first > 0 || tile > 0);
+      const int64_t first_k = layout_.resident ? 0 : boundary(channels_.k, part / across, down, kLine);
+      const int64_t end_k =
+          layout_.resident ? channels_.k : boundary(channels_.k, part / across + 1, down, kLine);
+      Planes inputs = room.source;
+      inputs.data += first_k;
+      for_each_chunk(
+          count, layout_.resident ? part : 0, layout_.resident ? parts : 1, [&](int64_t tile, int64_t tiles) {
+            scheme_.from_input(inputs, bound(layout_.source, operands[1], first_k), tile, tiles,
+                               end_k - first_k);
+            Prefetch images;
+            foresee(images, bound(layout_.source, operands[1], 0), tile + tiles, tiles);
+            foresee(images, bound(layout_.target, operands[0], 0), tile + tiles, tiles);
+            Prefetch* const prefetch = images.during(work_of(tiles, channels_.k, channels_.n));
+            const int64_t end = boundary(n_blocks(), part % across + 1, across);
+            for (int64_t block = boundary(n_blocks(), part % across, across); block < end; ++block) {
+              const int64_t n = block * layout_.n_block;
+              scheme_.from_gradient(room.target, bound(layout_.target, operands[0], n), tile, tiles,
+                                    columns_at(n));
+              for_each_patch(first_k, end_k, n, [&](const Patch& patch) {
+                if (layout_.resident) return multiply_points(room, patch, tiles, prefetch);
+                Prefetch gradient;
+                filters_.foresee(gradient, as(operands[2]), patch);
+                multiply_points(room, patch, tiles, gradient.during(work_of(tiles, patch.k, patch.n)));
+                transform_back(operands, room, patch, first > 0 || tile > 0);
+              });
+            }
           });
-        }
-      });
     });
   }
 
   void finish(Operands operands, std::byte* scratch) const override {
     if (!layout_.resident) return;
-    const Room room = room_of(scratch, 0);
-    for (int part = 1; part < parts_; ++part)
-      copy({room.weights}, {room_of(scratch, part).weights}, 1, weight_floats_, true);
-    transform_back(operands, room, everything(), false);
+    partial_sums(scratch).fold();
+    in_panels(scratch,
+              [&](const Room& room, const Patch& panels) { transform_back(operands, room, panels, false); });
   }
 
  private:
+  PartialSums partial_sums(std::byte* scratch) const {
+    return {as(scratch), weight_floats_, part_floats_, parts_, threads_};
+  }
+
   void multiply_points(const Room& room, const Patch& patch, int64_t tiles, Prefetch* prefetch) const {
     Block block = {.m = patch.k,
                    .n = patch.n,

@@ -43,7 +43,7 @@ WinogradLayout::WinogradLayout(const Convolution& convolution, const WinogradSch
   const int64_t points = scheme.points, tiles = convolution.batch * tiles_per_sample;
   const int64_t k = round_up(channels.k, kLine), n = round_up(channels.n, channels.width);
   const int64_t most = std::clamp(kMostSourceFloats / (points * k), kRowChunk, 4 * kRowChunk);
-  resident = points * k * n <= (tiles > most ? 8 : 2) * kCachedFloats;
+  resident = points * k * n <= (tiles > most * (of_weights ? threads : 1) ? 8 : 2) * kCachedFloats;
   k_block = resident ? channels.k : std::min(channels.k, even_block(k, of_weights ? kRowChunk : 128, kLine));
   n_block = resident && of_weights ? n : std::min(n, round_up(4 * kLine, channels.width));
   // A weight's gradient sums over the chunk, and so wants a longer one.

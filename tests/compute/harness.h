@@ -22,7 +22,7 @@ inline bool one_in(int64_t count) { return between(1, count) == 1; }
 inline int64_t one_of(const std::vector<int64_t>& values) {
   return values[between(0, std::ssize(values) - 1)];
 }
-inline int some_threads() { return one_in(2) ? 1 : static_cast<int>(between(2, 4)); }
+inline int some_threads() { return one_in(2) ? 1 : static_cast<int>(between(2, 6)); }
 
 torch::Dtype torch_type(kernels::DType dtype);
 
