@@ -20,6 +20,14 @@ bool Node::conflicts_with(const Node& other) const {
   return false;
 }
 
+void Node::redirect(int buffer, Place place) {
+  const auto move = [&](auto& use) {
+    if (use.buffer == buffer) use.buffer = place.buffer, use.offset += place.offset;
+  };
+  std::ranges::for_each(operands, move);
+  for (Instruction& instruction : loop.code) move(instruction.access);
+}
+
 void Node::set_loop(Loop code) {
   loop = simplified(std::move(code));
   units = loop.sizes[0];

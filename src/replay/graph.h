@@ -52,6 +52,8 @@ struct Node {
   bool writes(int buffer) const;
   /// Whether the order of the two matters.
   bool conflicts_with(const Node& other) const;
+  /// Has it use `place` where it used `buffer`.
+  void redirect(int buffer, Place place);
   /// Takes a loop in its simplest form, with its operands and units.
   void set_loop(Loop code);
 };

@@ -133,6 +133,17 @@ Loop simplified(Loop loop) {
   return loop;
 }
 
+Loop recipe_for(const Loop& loop, int buffer) {
+  return simplified(
+      with_stores(loop, [&](const Instruction& store) { return store.access.buffer == buffer; }));
+}
+
+double arithmetic_of(const Loop& loop) {
+  double cycles = 0;
+  for (const Instruction& instruction : loop.code) cycles += compute::cost_of(instruction.op);
+  return cycles;
+}
+
 // They are if, with the step from one to the other as one more dimension, they make an access that does not
 // overlap itself.
 bool are_disjoint(const Dims& sizes, const Access& a, const Access& b) {

@@ -30,4 +30,9 @@ Loop with_stores(Loop loop, const Condition& keep) {
   return loop;
 }
 
+/// The part of a loop that computes one buffer.
+Loop recipe_for(const Loop& loop, int buffer);
+/// Roughly the cycles that a loop's arithmetic takes for 16 points.
+double arithmetic_of(const Loop& loop);
+
 }  // namespace lockstep::replay

@@ -19,7 +19,7 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::compute::HWY_NAMESPACE::loops {
 
 namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::CappedTag<float, kLanes>;
+using Tag = hn::CappedTag<float, kTileUnit>;
 using Vector = hn::Vec<Tag>;
 
 HWY_INLINE Vector all(float value) { return hn::Set(Tag(), value); }
@@ -95,9 +95,6 @@ HWY_INLINE Vector apply(Vector a, [[maybe_unused]] Vector b, [[maybe_unused]] Ve
     return hn::IfThenElse(hn::Gt(raised, c), c, raised);
   }
   if constexpr (op == Op::IsInside) return hn::IfThenElseZero(hn::And(hn::Gt(a, b), hn::Lt(a, c)), all(1));
-  // A reduction takes its running result as the third input.
-  if constexpr (op == Op::StoreSum) return hn::Add(a, c);
-  if constexpr (op == Op::StoreMax) return hn::Max(a, c);
   return a;
 }
 

@@ -38,7 +38,7 @@ template <size_t... ops>
 constexpr std::array<Function, sizeof...(ops)> tabulate(std::index_sequence<ops...> /*all*/) {
   return {map<static_cast<Op>(ops)>...};
 }
-constexpr auto kFunctions = tabulate(std::make_index_sequence<static_cast<size_t>(Op::StoreMax) + 1>());
+constexpr auto kFunctions = tabulate(std::make_index_sequence<static_cast<size_t>(Op::Store)>());
 
 // May write up to a vector beyond the count.
 HWY_INLINE void fill(float* out, float value, int64_t count) {
@@ -84,7 +84,7 @@ HWY_INLINE void write(DType dtype, const float* from, std::byte* to, int64_t str
 }
 
 struct Shape {
-  int64_t rows = 0, columns = 0;
+  int64_t rows, columns;
 
   int64_t count() const { return rows * columns; }
   bool operator==(const Shape&) const = default;
@@ -93,8 +93,8 @@ struct Shape {
 // Adds a tile to the results at `to`, or takes their maximum.
 template <Op op>
 void fold(const float* tile, Shape shape, float* to, int64_t row_stride, int64_t column_stride) {
-  const auto join = [](float a, float b) { return op == Op::StoreSum ? a + b : std::max(a, b); };
-  const Vector neutral = all(op == Op::StoreSum ? 0 : -INFINITY);
+  const auto join = [](float a, float b) { return op == Op::Add ? a + b : std::max(a, b); };
+  const Vector neutral = all(op == Op::Add ? 0 : -INFINITY);
   const int64_t lanes = hn::Lanes(kTag);
   if (row_stride == 0 && column_stride == 0) shape = {1, shape.count()};
   for (int64_t row = 0; row < shape.rows; ++row, tile += shape.columns, to += row_stride) {
@@ -106,12 +106,11 @@ void fold(const float* tile, Shape shape, float* to, int64_t row_stride, int64_t
         odd = apply<op>(hn::LoadU(kTag, tile + i + lanes), odd, odd);
       }
       for (; i < shape.columns; i += lanes) {
-        const Vector rest = hn::LoadU(kTag, tile + i);
-        even = apply<op>(hn::IfThenElse(hn::FirstN(kTag, shape.columns - i), rest, neutral), even, even);
+        const auto within = hn::FirstN(kTag, shape.columns - i);
+        even = apply<op>(hn::IfThenElse(within, hn::MaskedLoad(within, kTag, tile + i), neutral), even, even);
       }
       even = apply<op>(odd, even, even);
-      *to = join(*to,
-                 hn::GetLane(op == Op::StoreSum ? hn::SumOfLanes(kTag, even) : hn::MaxOfLanes(kTag, even)));
+      *to = join(*to, hn::GetLane(op == Op::Add ? hn::SumOfLanes(kTag, even) : hn::MaxOfLanes(kTag, even)));
       continue;
     }
     for (; column_stride == 1 && i + lanes <= shape.columns; i += lanes) {
@@ -128,26 +127,26 @@ class Interpreter {
 
   void run(int64_t begin, int64_t end) {
     for (size_t i = 0; i < tiling_.steps.size(); ++i) {
-      const TileStep& step = tiling_.steps[i];
-      states_[i] = {.value = slots_[step.slot]};
-      if (step.instruction.op != Op::Constant) continue;
-      const int64_t rows = std::min(tiling_.tile_rows, tiling_.sizes[tiling_.row_dim]);
-      fill(slots_[step.slot], step.instruction.constant, rows * tiling_.tile_columns);
+      const Instruction& instruction = tiling_.steps[i].instruction;
+      tiles_[i] = slots_[i];
+      states_[i] = {0, -1, {}, 0};
+      if (instruction.op != Op::Constant) continue;
+      fill(slots_[i], instruction.constant,
+           std::min(tiling_.tile_rows, tiling_.sizes[tiling_.row_dim]) * tiling_.tile_columns);
     }
     begin_ = begin, end_ = end;
     walk(0);
-    for (size_t i = 0; i < tiling_.steps.size(); ++i) release(i);
+    for (const int i : tiling_.reductions) release(i);
   }
 
  private:
   struct State {
-    const float* value;
     // Of the first tile in the present plane of rows and columns.
-    int64_t plane = 0;
+    int64_t plane;
     // What the slot holds: a loaded tile, or the partial results for a place.
-    int64_t position = -1;
+    int64_t position;
     Shape shape;
-    int gathered = 0;
+    int gathered;
   };
 
   std::pair<int64_t, int64_t> range(int dim) const {
@@ -188,44 +187,47 @@ class Interpreter {
 
   HWY_INLINE void tile(Shape shape) {
     const int64_t count = shape.count();
-    const bool whole_vectors = count % kLanes == 0;
-    const size_t steps = tiling_.steps.size();
-    for (size_t i = 0; i < steps; ++i) {
-      const TileStep& step = tiling_.steps[i];
-      const Op op = step.instruction.op;
-      if (op == Op::Constant) continue;
-      if (op < Op::Constant) {
-        if (step.in_place && whole_vectors) {
-          states_[i].value = floats_of(i, position_of(i));
-        } else {
-          load(i, shape);
-        }
-      } else if (op == Op::Store) {
-        store(i, shape);
-      } else if (is_reduction(op)) {
-        reduce(i, shape);
-      } else {
-        const auto& [a, b, c] = step.instruction.inputs;
-        float* out = step.destination >= 0 && whole_vectors
-                         ? floats_of(step.destination, position_of(step.destination))
-                         : slots_[step.slot];
-        kFunctions[static_cast<size_t>(op)](out, states_[a].value, states_[b < 0 ? a : b].value,
-                                            states_[c < 0 ? a : c].value, count);
-        states_[i].value = out;
+    const bool whole_vectors = count % kTileUnit == 0;
+    for (const int i : tiling_.loads) {
+      const int64_t position = position_of(i);
+      const bool in_place = tiling_.steps[i].in_place && whole_vectors;
+      tiles_[i] = in_place ? floats_of(i, position) : slots_[i];
+      // A tile that is in its slot already, such as that of a bias, is not loaded again.
+      if (!in_place && (position != states_[i].position || shape != states_[i].shape))
+        load(i, shape, position);
+    }
+    for (const int i : tiling_.stores) {
+      const int value = tiling_.steps[i].instruction.inputs[0];
+      if (tiling_.steps[i].in_place)
+        tiles_[value] = whole_vectors ? floats_of(i, position_of(i)) : slots_[value];
+    }
+    for (const int i : tiling_.reductions) {
+      if (tiling_.steps[i].gathers) gather(i, shape);
+    }
+    for (const Stretch& stretch : tiling_.stretches) {
+      if (stretch.code != nullptr) {
+        stretch.code(tiles_.data(), count);
+        continue;
       }
+      for (const auto& [op, result, inputs, is_kept] : stretch.assignments) {
+        const auto [a, b, c] = inputs;
+        kFunctions[static_cast<size_t>(op)](tiles_[result], tiles_[a], tiles_[b < 0 ? a : b],
+                                            tiles_[c < 0 ? a : c], count);
+      }
+    }
+    for (const int i : tiling_.reductions) {
+      const auto [a, b, unused] = tiling_.steps[i].instruction.inputs;
+      if (!tiling_.steps[i].gathers) fold_into(i, tiles_[b < 0 ? a : i], shape, position_of(i));
+    }
+    for (const int i : tiling_.stores) {
+      if (!tiling_.steps[i].in_place || !whole_vectors) store(i, shape);
     }
   }
 
-  // A tile that is already in its slot, such as that of a bias, is not loaded again.
-  void load(size_t i, Shape shape) {
+  void load(size_t i, Shape shape, int64_t position) {
     const TileStep& step = tiling_.steps[i];
-    State& state = states_[i];
-    float* to = slots_[step.slot];
-    state.value = to;
-    const int64_t position = position_of(i);
-    if (position == state.position && shape == state.shape) return;
-    state.position = position, state.shape = shape;
-
+    float* to = slots_[i];
+    states_[i].position = position, states_[i].shape = shape;
     const auto [rows, columns, row_stride, stride] = as_runs(step, shape);
     const DType dtype = step.instruction.access.dtype;
     if (step.instruction.op == Op::Load && row_stride == 1 && stride > 1) {
@@ -253,10 +255,9 @@ class Interpreter {
 
   void store(size_t i, Shape shape) {
     const TileStep& step = tiling_.steps[i];
-    const float* from = states_[step.instruction.inputs[0]].value;
+    const float* from = tiles_[step.instruction.inputs[0]];
     const DType dtype = step.instruction.access.dtype;
     std::byte* to = origins_[i] + position_of(i) * size_of(dtype);
-    if (to == reinterpret_cast<const std::byte*>(from)) return;
     const auto [rows, columns, row_stride, stride] = as_runs(step, shape);
     if (row_stride == 1 && stride > 1 && dtype == DType::Float32)
       return compute::copy(View<float>{reinterpret_cast<float*>(to), 1, stride},
@@ -273,43 +274,33 @@ class Interpreter {
     return {shape.rows, shape.columns, step.row_stride, step.column_stride};
   }
 
-  void reduce(size_t i, Shape shape) {
-    const TileStep& step = tiling_.steps[i];
+  // Readies a reduction's slot to take one more tile.
+  HWY_INLINE void gather(size_t i, Shape shape) {
     State& state = states_[i];
-    float* slot = slots_[step.slot];
-    const int64_t position = position_of(i), count = shape.count();
-    const auto& [a, b, unused] = step.instruction.inputs;
-    const float* value = states_[a].value;
-    if (state.position != position || state.shape != shape || state.gathered == kMostGathered) release(i);
-    if (state.gathered > 0) {
-      const Op op = b < 0 ? step.instruction.op : Op::MultiplyAdd;
-      kFunctions[static_cast<size_t>(op)](slot, value, states_[b < 0 ? a : b].value, slot, count);
-    } else if (b >= 0) {
-      map<Op::Multiply>(slot, value, states_[b].value, value, count);
-    } else if (step.gathers || count % kLanes != 0 || shape.columns % kLanes != 0) {
-      map<Op::Store>(slot, value, value, value, count);
-    } else {
-      return fold_into(i, value, shape, position);
+    const int64_t position = position_of(i);
+    if (state.position != position || state.shape != shape || state.gathered == kMostGathered) {
+      release(i);
+      fill(slots_[i], tiling_.steps[i].instruction.op == Op::StoreSum ? 0 : -INFINITY, shape.count());
+      state.position = position, state.shape = shape;
     }
-    state.position = position, state.shape = shape, ++state.gathered;
-    if (!step.gathers) release(i);
+    ++state.gathered;
   }
 
   void release(size_t i) {
-    State& state = states_[i];
-    if (std::exchange(state.gathered, 0) > 0)
-      fold_into(i, slots_[tiling_.steps[i].slot], state.shape, state.position);
+    if (std::exchange(states_[i].gathered, 0) > 0)
+      fold_into(i, slots_[i], states_[i].shape, states_[i].position);
   }
 
   void fold_into(size_t i, const float* tile, Shape shape, int64_t position) {
     const TileStep& step = tiling_.steps[i];
-    (step.instruction.op == Op::StoreSum
-         ? fold<Op::StoreSum>
-         : fold<Op::StoreMax>)(tile, shape, floats_of(i, position), step.row_stride, step.column_stride);
+    (step.instruction.op == Op::StoreSum ? fold<Op::Add> : fold<Op::Max>)(tile, shape, floats_of(i, position),
+                                                                          step.row_stride,
+                                                                          step.column_stride);
   }
 
   // The spare vector takes what whole vectors write beyond a tile, and staggers the slots in the cache.
-  alignas(64) float slots_[kMostInstructions][kTile + kLanes];
+  alignas(64) float slots_[kMostInstructions][kTile + kTileUnit];
+  std::array<float*, kMostInstructions> tiles_;
   std::array<State, kMostInstructions> states_;
   const Tiling& tiling_;
   std::byte* const* origins_;
@@ -325,6 +316,8 @@ void interpret_simd(const Tiling& tiling, std::byte* const* origins, int64_t beg
   loops::Interpreter(tiling, origins).run(begin, end);
 }
 
+int lanes_simd() { return static_cast<int>(loops::hn::Lanes(loops::Tag())); }
+
 }  // namespace lockstep::compute::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -332,6 +325,9 @@ HWY_AFTER_NAMESPACE();
 namespace lockstep::compute {
 
 HWY_EXPORT(interpret_simd);
+HWY_EXPORT(lanes_simd);
+
+int lanes_in_use() { return HWY_DYNAMIC_DISPATCH(lanes_simd)(); }
 
 void interpret(const Tiling& tiling, std::byte* const* origins, int64_t begin, int64_t end) {
   HWY_DYNAMIC_DISPATCH(interpret_simd)(tiling, origins, begin, end);

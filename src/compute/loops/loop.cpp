@@ -1,8 +1,10 @@
 #include "compute/loops/loop.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
+#include "compute/loops/assembler.h"
 #include "compute/loops/tiling.h"
 #include "compute/threads.h"
 #include "support/arithmetic.h"
@@ -14,97 +16,18 @@ using kernels::DType;
 
 // Fewer points than this are done before another thread has started.
 constexpr int64_t kPointsPerThread = 16 << 10;
-// With this many columns, a tile of a transposed array still uses whole cache lines.
-constexpr int64_t kTransposedColumns = 32;
-
-// The dimension along which some access is dense although it is strided along the columns, or -1.
-int transposed_dim(const Loop& loop) {
-  for (const Instruction& instruction : loop.code) {
-    const Dims& strides = instruction.access.strides;
-    if (!instruction.touches_memory() || strides.back() <= 1) continue;
-    if (const auto dense = std::ranges::find(strides, 1); dense != strides.end())
-      return dense - strides.begin();
-  }
-  return -1;
-}
-
-Tiling choose_tiles(Loop loop) {
-  if (loop.sizes.size() == 1) {
-    loop.sizes.push_back(1);
-    for (Instruction& instruction : loop.code) instruction.access.strides.push_back(0);
-  }
-  Tiling tiling{.sizes = loop.sizes, .column_dim = static_cast<int>(loop.sizes.size()) - 1};
-  const int64_t columns = loop.sizes.back();
-  const int transposed = transposed_dim(loop);
-  tiling.row_dim = transposed >= 0 ? transposed : tiling.column_dim - 1;
-  if (loop.sizes[tiling.row_dim] * columns < kTile / 8)
-    tiling.row_dim = std::max_element(loop.sizes.begin(), loop.sizes.end() - 1) - loop.sizes.begin();
-
-  const int64_t pieces = divide_up(columns, transposed >= 0 ? kTransposedColumns : kTile);
-  tiling.tile_columns = pieces == 1 ? columns : round_up(divide_up(columns, pieces), kLanes);
-  tiling.tile_rows = kTile / tiling.tile_columns;
-  const int64_t whole_vectors = kLanes / std::gcd(tiling.tile_columns, kLanes);
-  if (tiling.tile_rows >= whole_vectors) tiling.tile_rows -= tiling.tile_rows % whole_vectors;
-
-  for (Instruction& instruction : loop.code) {
-    TileStep& step = tiling.steps.emplace_back(TileStep{.instruction = instruction});
-    if (!instruction.has_strides()) continue;
-    step.row_stride = instruction.access.strides[tiling.row_dim];
-    step.column_stride = instruction.access.strides[tiling.column_dim];
-    step.gathers =
-        is_reduction(instruction.op) && step.row_stride == 0 && (step.column_stride == 0 || pieces == 1);
-    const auto accesses = std::ranges::count_if(loop.code, [&](const Instruction& other) {
-      return other.access.buffer == instruction.access.buffer &&
-             is_store(other.op) != is_store(instruction.op);
-    });
-    step.in_place = instruction.touches_memory() && !is_reduction(instruction.op) && accesses == 0 &&
-                    instruction.access.dtype == DType::Float32 && (step.column_stride == 1 || columns == 1) &&
-                    (tiling.tile_rows == 1 || (pieces == 1 && step.row_stride == columns));
-  }
-  return tiling;
-}
-
-// Arithmetic reuses the slots of dead values. All else keeps its own, as its tile may serve many times.
-void assign_slots(std::vector<TileStep>& steps) {
-  std::vector<size_t> last_use(steps.size());
-  for (size_t i = 0; i < steps.size(); ++i) {
-    for (const int input : steps[i].instruction.inputs) {
-      if (input >= 0) last_use[input] = i;
-    }
-  }
-  const auto is_arithmetic = [&](int i) { return i >= 0 && steps[i].instruction.inputs[0] >= 0; };
-  std::vector<int> free;
-  int slots = 0;
-  for (size_t i = 0; i < steps.size(); ++i) {
-    TileStep& step = steps[i];
-    for (const int input : step.instruction.inputs) {
-      if (!is_arithmetic(input) || last_use[input] != i) continue;
-      free.push_back(steps[input].slot);
-      last_use[input] = 0;  // it may be another input too
-    }
-    if (is_store(step.instruction.op) || !is_arithmetic(i) || free.empty()) {
-      step.slot = slots++;
-    } else {
-      step.slot = free.back();
-      free.pop_back();
-    }
-    if (const int value = step.instruction.inputs[0]; step.in_place && is_arithmetic(value))
-      steps[value].destination = i;
-  }
-}
 
 class LoopKernel final : public Kernel {
  public:
   LoopKernel(const Loop& loop, int threads)
-      : tiling_(choose_tiles(loop)), threads_(threads), points_in_unit_(loop.points() / loop.sizes[0]) {
-    assign_slots(tiling_.steps);
+      : tiling_(tiled(loop)), threads_(threads), points_in_unit_(loop.points() / loop.sizes[0]) {
     for (size_t i = 0; i < loop.code.size(); ++i) {
       if (!loop.code[i].touches_memory()) continue;
       const Access& access = loop.code[i].access;
       operands_.push_back({.step = i, .elements = loop.elements(access)});
       if (!is_reduction(loop.code[i].op) || loop.has_axis(loop.code[i])) continue;
       tiling_.steps[i].partial = partials_;
-      partials_ += round_up(loop.elements(access), kLanes);
+      partials_ += round_up(loop.elements(access), kTileUnit);
     }
     threads_ = std::clamp<int64_t>(loop.points() / kPointsPerThread, 1, threads);
   }
@@ -190,21 +113,9 @@ bool is_loop_dtype(DType dtype) {
 }
 
 double cost_of(Op op) {
-  switch (op) {
-    case Op::Sqrt:
-    case Op::Divide:
-      return 4;
-    case Op::Exp:
-    case Op::Log:
-      return 8;
-    case Op::Tanh:
-    case Op::Sigmoid:
-    case Op::Gelu:
-    case Op::GeluSlope:
-      return 13;
-    default:
-      return op <= Op::Constant ? 0 : 1.2;
-  }
+  if (op <= Op::Constant || is_store(op)) return 0;
+  if (!is_simple(op)) return op == Op::Exp || op == Op::Log ? 10 : 18;
+  return op == Op::Sqrt || op == Op::Divide ? 4 : op == Op::RoundToBFloat16 ? 2 : 0.6;
 }
 
 int64_t Loop::unit_extent(const Access& access) const {

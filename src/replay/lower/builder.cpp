@@ -157,7 +157,8 @@ Value Builder::strided(const Value& value) {
 
 void Builder::add(std::unique_ptr<compute::Kernel> kernel, int64_t units, const std::vector<Use>& uses,
                   const std::string& detail) {
-  Node node{.label = label + ' ' + detail, .kernel = std::move(kernel), .units = units};
+  Node node{
+      .label = detail.empty() ? label : label + ' ' + detail, .kernel = std::move(kernel), .units = units};
   for (const auto& [value, axis, written] : uses) {
     Operand operand{value.buffer, value.offset, written, axis < 0 ? 0 : value.strides()[axis], 1};
     for (int dim = 0; dim < std::ssize(value.dims); ++dim) {

@@ -57,7 +57,8 @@ class Convolution {
   std::optional<Value> emit(Product product, const Value& first, const Value& second,
                             const std::optional<Value>& bias = {}) {
     shape_.product = product, shape_.has_bias = bias.has_value();
-    auto kernel = compute::plan(shape_, lowering_.graph.threads);
+    const compute::Convolution shape = has_rows_as_samples() ? by_rows(shape_) : shape_;
+    auto kernel = compute::plan(shape, lowering_.graph.threads);
     if (!kernel) return std::nullopt;
     const bool of_weight = product == Product::WeightGradient;
     const Dims sizes = product == Product::Output
@@ -68,8 +69,13 @@ class Convolution {
                              : new_image(lowering_, sizes, shape_.dtype);
     std::vector<Builder::Use> uses = {
         {first, 0}, {second, of_weight ? 0 : -1}, {result, of_weight ? -1 : 0, true}};
+    for (auto& [value, axis, written] : uses) {
+      if (axis != 0 || !has_rows_as_samples()) continue;
+      value.dims[0].push_back(value.dims[2][0]);
+      value.dims = {coalesced(value.dims[0]), value.dims[1], {}, value.dims[3]};
+    }
     if (bias) uses.push_back({*bias});
-    lowering_.add(std::move(kernel), shape_.batch, uses,
+    lowering_.add(std::move(kernel), shape.batch, uses,
                   c10::str(std::array{"", "input ", "weight "}[static_cast<int>(product)],
                            at::IntArrayRef(first.sizes()), ' ', at::IntArrayRef(weight_.sizes)));
     return result;
@@ -78,6 +84,19 @@ class Convolution {
   const bool transposed;
 
  private:
+  // Where a row depends on no other, a large image can go through the cache a few rows at a time.
+  bool has_rows_as_samples() const {
+    const Window& rows = shape_.rows;
+    return rows.taps == 1 && rows.stride == 1 && rows.padding == 0 && rows.in > 1 &&
+           rows.in * shape_.columns.in * std::max(shape_.in_channels, shape_.out_channels) > kLargeImage;
+  }
+  static compute::Convolution by_rows(compute::Convolution shape) {
+    shape.batch *= std::exchange(shape.rows, {}).in;
+    return shape;
+  }
+
+  static constexpr int64_t kLargeImage = 32 << 10;
+
   Lowering& lowering_;
   Recorded weight_;
   std::vector<int> order_;

@@ -43,13 +43,9 @@ class CopyForwarder {
  private:
   void move(int buffer, const Operand& place, int copy) {
     graph_.nodes[copy] = {};
-    const auto redirect = [&](auto& use) {
-      if (use.buffer == buffer) use.buffer = place.buffer, use.offset += place.offset;
-    };
     std::vector<int>& all = users_[place.buffer];
     for (const int user : std::exchange(users_[buffer], {})) {
-      std::ranges::for_each(graph_.nodes[user].operands, redirect);
-      for (Instruction& instruction : graph_.nodes[user].loop.code) redirect(instruction.access);
+      graph_.nodes[user].redirect(buffer, {place.buffer, place.offset});
       all.insert(std::ranges::upper_bound(all, user), user);
     }
     std::erase(all, copy);

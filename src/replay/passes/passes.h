@@ -18,11 +18,15 @@ void fuse_loops(Graph& graph);
 /// `most_cycles` for 16 elements.
 void recompute_values(Graph& graph, double most_cycles);
 
+/// Has a large activation that backward needs computed again just before, if that is cheap and its inputs are
+/// kept anyway, as with a batch norm and a ReLU. This saves memory, and the time to write it.
+void rematerialize(Graph& graph);
+
 inline void optimize(Graph& graph) {
   remove_dead_work(graph);
   forward_copies(graph);
   // Casts, fills and the like go first, or fusing would have them stored.
-  recompute_values(graph, 3);
+  recompute_values(graph, 1.5);
   remove_dead_work(graph);
   for (int round = 0; round < 2; ++round) {
     fuse_loops(graph);
@@ -31,6 +35,7 @@ inline void optimize(Graph& graph) {
     remove_dead_work(graph);
   }
   forward_copies(graph);
+  rematerialize(graph);
   remove_dead_work(graph);
 }
 

@@ -14,16 +14,15 @@ namespace {
 constexpr int64_t kCachedBytes = 256 << 10;
 
 double cost_of(const Graph& graph, const Loop& loop) {
-  double cycles = 0;
+  double cycles = arithmetic_of(loop) * loop.points();
   for (const Instruction& instruction : loop.code) {
-    cycles += compute::cost_of(instruction.op) * loop.points();
     if (!instruction.touches_memory()) continue;
     const Access& access = instruction.access;
     const double per_byte = graph.buffers[access.buffer].bytes() > kCachedBytes ? 1 : 0.4;
     cycles += per_byte * size_of(access.dtype) * loop.elements(access) * (is_store(instruction.op) ? 1.5 : 1);
     const int64_t stride = access.strides.back();
     // A transposed access goes an element at a time, and a conversion is an instruction.
-    if (loop.sizes.size() > 1 && stride > 1) cycles += 8.0 * loop.elements(access);
+    if (loop.sizes.size() > 1 && stride > 1) cycles += 4.0 * loop.elements(access);
     if (access.dtype != DType::Float32) cycles += loop.elements(access);
   }
   return cycles;
@@ -39,10 +38,8 @@ class Recomputer {
     const auto is_it = [&](const Instruction& instruction) {
       return instruction.access.buffer == store.buffer;
     };
-    const Loop recipe = simplified(with_stores(producer, is_it));
-    double arithmetic = 0;
-    for (const Instruction& instruction : recipe.code)
-      arithmetic += is_it(instruction) ? 0 : compute::cost_of(instruction.op);
+    const Loop recipe = recipe_for(producer, store.buffer);
+    const double arithmetic = arithmetic_of(recipe);
     if (std::ranges::count_if(producer.code, is_it) != 1 || arithmetic > most_cycles_) return;
 
     struct Choice {

@@ -27,32 +27,26 @@ class StageBuilder {
  public:
   StageBuilder(const Graph& graph, int first) : graph_(graph), members_{first}, cut_(cut_for(members_)) {}
 
-  bool try_to_add(int index) {
-    const Node& node = graph_.nodes[index];
-    if (node.foreign || graph_.nodes[members_[0]].foreign) return false;
-    bool gains = false;
-    for (const int member : members_) {
-      const Node& earlier = graph_.nodes[member];
-      for (const Operand& theirs : earlier.operands) {
-        for (const Operand& mine : node.operands) {
-          if (mine.buffer != theirs.buffer) continue;
-          const bool in_step = is_aligned(graph_, earlier, theirs) && is_aligned(graph_, node, mine);
-          const bool reads_first_unit = node.is_loop() && !mine.written && mine.unit_stride == 0 &&
-                                        is_aligned(graph_, earlier, theirs) &&
-                                        mine.offset + mine.extent <= theirs.unit_stride;
-          if ((mine.written || theirs.written) && !in_step && !reads_first_unit) return false;
-          gains |= in_step && graph_.buffers[mine.buffer].bytes() >= kLargeBytes;
-        }
-      }
-    }
-    if (!gains) return false;
+  // The last of them must gain from it. Any other is what that one needs first.
+  bool try_to_add(const std::vector<int>& nodes) {
     std::vector<int> members = members_;
-    members.push_back(index);
+    for (const int node : nodes) {
+      if (!std::ranges::all_of(members, [&](int member) { return can_follow(member, node); })) return false;
+      members.push_back(node);
+    }
+    if (std::ranges::none_of(members_, [&](int member) { return gains_from(member, nodes.back()); }))
+      return false;
     const Cut cut = cut_for(members);
     const bool coarser = members_.size() > 1 && cut.step * cut_.parts > cut_.step * cut.parts;
     if (cut.step >= cut.parts || (coarser && cut.slice_bytes > kMostOversize * budget())) return false;
     members_ = std::move(members), cut_ = cut;
     return true;
+  }
+
+  bool gains_from(int earlier, int later) const {
+    return any_shared(earlier, later, [&](const Operand& /*theirs*/, const Operand& mine, bool in_step) {
+      return in_step && graph_.buffers[mine.buffer].bytes() >= kLargeBytes;
+    });
   }
 
   const std::vector<int>& members() const { return members_; }
@@ -66,6 +60,32 @@ class StageBuilder {
     int64_t parts = 0, step = 1;
     double slice_bytes = 0;
   };
+
+  // Whether `holds` for some two operands in one buffer, given also whether they go through it in step.
+  template <class Condition>
+  bool any_shared(int earlier, int later, const Condition& holds) const {
+    const Node &first = graph_.nodes[earlier], &second = graph_.nodes[later];
+    for (const Operand& theirs : first.operands) {
+      for (const Operand& mine : second.operands) {
+        if (mine.buffer == theirs.buffer &&
+            holds(theirs, mine, is_aligned(graph_, first, theirs) && is_aligned(graph_, second, mine)))
+          return true;
+      }
+    }
+    return false;
+  }
+
+  bool can_follow(int earlier, int later) const {
+    const Node &first = graph_.nodes[earlier], &second = graph_.nodes[later];
+    return !first.foreign && !second.foreign &&
+           !any_shared(earlier, later, [&](const Operand& theirs, const Operand& mine, bool in_step) {
+             // As batch norm's statistics do. The first slice has made it.
+             const bool reads_first_unit = second.is_loop() && !mine.written && mine.unit_stride == 0 &&
+                                           is_aligned(graph_, first, theirs) &&
+                                           mine.offset + mine.extent <= theirs.unit_stride;
+             return (mine.written || theirs.written) && !in_step && !reads_first_unit;
+           });
+  }
 
   double budget() const { return kSliceBytes * graph_.threads; }
 
@@ -149,8 +169,13 @@ std::vector<Stage> cut_into_stages(Graph& graph) {
     for (size_t failures = 0; can_lead && !waiting.empty() && failures < kMostPutOff; waiting.pop_front()) {
       const int next = waiting.front();
       const bool is_free = !conflicts(next, put_off);
-      if (is_free && builder.try_to_add(next)) {
+      const bool feeds_another =
+          waiting.size() > 1 && builder.gains_from(next, waiting[1]) && !conflicts(waiting[1], put_off);
+      if (is_free && builder.try_to_add({next})) {
         failures = 0;
+      } else if (is_free && feeds_another && builder.try_to_add({next, waiting[1]})) {
+        failures = 0;
+        waiting.pop_front();
       } else if (is_free && is_small(next) && !conflicts(next, builder.members())) {
         stages.push_back({order.size(), order.size() + 1});
         order.push_back(next);

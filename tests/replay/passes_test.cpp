@@ -1,0 +1,148 @@
+// What each pass does to a small graph. That they keep its results is tested on whole models.
+
+#include "replay/passes/passes.h"
+
+#include <gmock/gmock.h>
+
+#include "replay/lower/builder.h"
+#include "replay/schedule.h"
+
+namespace lockstep::replay {
+namespace {
+
+using ::testing::ElementsAre;
+
+struct Opaque : compute::Kernel {
+  void run(compute::Operands /*operands*/, std::byte* /*scratch*/, int64_t /*first*/,
+           int64_t /*count*/) const override {}
+};
+
+class Passes : public ::testing::Test, protected Builder {
+ protected:
+  Value external(int64_t rows = 4096, int64_t columns = 256) {
+    const Value value = allocate({rows, columns}, {0, 1}, DType::Float32, Pull::None);
+    graph.buffers[value.buffer].role = Buffer::Role::External;
+    return value;
+  }
+
+  // Stands for a matrix product or the like, which goes a row at a time.
+  Value kernel(const std::string& name, const Value& input) {
+    const Value output = allocate(input.sizes(), {0, 1}, DType::Float32, Pull::Matrix);
+    label = name;
+    add(std::make_unique<Opaque>(), input.sizes()[0], {{input, 0}, {output, 0, true}});
+    return output;
+  }
+
+  Value loop(const std::string& name, const Expr& expr) { return label = name, keep(expr); }
+  void store(const std::string& name, const Value& target, const Expr& expr) {
+    label = name, assign(target, expr);
+  }
+
+  // With the number of operands of each loop.
+  std::vector<std::string> nodes() {
+    remove_dead_work(graph);
+    std::vector<std::string> names;
+    for (const Node& node : graph.nodes)
+      names.push_back(node.is_loop() ? node.label + " " + std::to_string(node.operands.size()) : node.label);
+    return names;
+  }
+};
+
+TEST_F(Passes, WorkThatNothingNeedsIsDropped) {
+  const Value x = external();
+  kernel("unused", loop("feeds it", x * 2));
+  store("kept", external(), x + 1);
+  EXPECT_THAT(nodes(), ElementsAre("kept 2"));
+}
+
+TEST_F(Passes, AGradientIsMadeInItsBucket) {
+  const Value bucket = external();
+  store("copy", bucket, kernel("product", external()));
+  forward_copies(graph);
+  EXPECT_THAT(nodes(), ElementsAre("product"));
+  EXPECT_TRUE(graph.nodes[0].writes(bucket.buffer));
+}
+
+TEST_F(Passes, ACopyStaysIfItsTargetIsReadMeanwhileOrItsSourceChanges) {
+  const Value state = external(), next = kernel("product", external());
+  store("read", external(), state * 2);
+  store("copy", state, next);
+  const Value old = loop("clone", state);
+  store("change", state, state + 1);
+  store("use", external(), old * 2);
+  forward_copies(graph);
+  EXPECT_THAT(nodes(), ElementsAre("product", "read 2", "copy 2", "clone 2", "change 2", "use 2"));
+}
+
+TEST_F(Passes, AChainAndItsSumBecomeOneLoop) {
+  const Value y = loop("tanh", tanh(loop("add", external() + external(1))));
+  store("scale", external(), y * 2);
+  label = "sum";
+  const Value total = sum(y, {0});
+  store("mean", external(1), total / 4096);
+  fuse_loops(graph);
+  EXPECT_THAT(nodes(), ElementsAre("add tanh scale sum 4", "mean 2"));
+}
+
+TEST_F(Passes, ALoopIsNotFusedWithOneThatReadsItsResultsInAnotherOrder) {
+  const Value y = loop("exp", exp(external(64, 64)));
+  const Value transposed{y.buffer, 0, {y.dims[1], y.dims[0]}};
+  store("symmetric", external(64, 64), y + transposed);
+  fuse_loops(graph);
+  EXPECT_THAT(nodes(), ElementsAre("exp 2", "symmetric 3"));
+}
+
+TEST_F(Passes, AMaskIsComputedAgainFromWhatALoopReadsAnywayButAnExponentialIsNot) {
+  const Value x = external(), cheap = loop("relu", Expr(Op::Relu, {x})), dear = loop("exp", exp(x));
+  const Value gradient = kernel("second", kernel("first", cheap));
+  store("backward", external(), gradient * cheap * dear * x);
+  store("other", external(), kernel("third", dear));
+  recompute_values(graph, 20);
+  EXPECT_THAT(nodes(), ElementsAre("relu 2", "exp 2", "first", "second", "backward 4", "third", "other 2"));
+}
+
+TEST_F(Passes, AValueIsNotComputedAgainFromAnInputThatHasChanged) {
+  const Value x = external(), y = loop("double", x * 2);
+  store("change", x, external());
+  store("use", external(), y + 1);
+  recompute_values(graph, 20);
+  EXPECT_THAT(nodes(), ElementsAre("double 2", "change 2", "use 2"));
+}
+
+TEST_F(Passes, AnActivationIsMadeAgainLongAfterIfItsInputIsKeptAnyway) {
+  const Value x = kernel("in", external(1 << 16)), y = loop("relu", Expr(Op::Relu, {x}));
+  const Value later = kernel("far", kernel("near", y));
+  store("end", external(1 << 16), kernel("weight gradient", y) * later * x);
+  rematerialize(graph);
+  EXPECT_THAT(nodes(),
+              ElementsAre("in", "relu 2", "near", "far", "relu again 2", "weight gradient", "end 4"));
+}
+
+TEST_F(Passes, AChainRunsInSlicesUpToASumThatItNeedsWhole) {
+  const Value inner = kernel("first", external()),
+              y = kernel("second", loop("relu", Expr(Op::Relu, {inner})));
+  store("centre", external(), y - sum(y, {0}));
+  const Schedule planned = schedule(graph);
+  ASSERT_EQ(planned.stages.size(), 2);
+  EXPECT_EQ(planned.stages[0].end, 4);
+  EXPECT_LT(planned.graph.buffers[inner.buffer].bytes(), 512 << 10);
+  EXPECT_EQ(planned.graph.buffers[y.buffer].size, 4096 * 256);
+}
+
+TEST_F(Passes, TemporariesShareTheArenaUnlessTheirLivesOverlap) {
+  std::vector<Value> chain = {external(64)};
+  for (int i = 0; i < 20; ++i) chain.push_back(kernel("link", chain.back()));
+  store("end", external(64), chain[1] + chain.back());
+  const Schedule planned = schedule(graph);
+  const size_t bytes = graph.buffers[chain[1].buffer].bytes();
+  EXPECT_LT(planned.arena_bytes, 4 * bytes);
+  const auto apart = [&](const Value& a, const Value& b) {
+    const auto [low, high] = std::minmax(planned.offsets[a.buffer], planned.offsets[b.buffer]);
+    return low + bytes <= high;
+  };
+  for (size_t i = 2; i < chain.size(); ++i)
+    EXPECT_TRUE(apart(chain[i], chain[i - 1]) && apart(chain[i], chain[1])) << i;
+}
+
+}  // namespace
+}  // namespace lockstep::replay
