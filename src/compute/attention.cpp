@@ -41,7 +41,7 @@ class AttentionKernel final : public Kernel {
         row_(round_up(attention.width, kLine)),
         // Short blocks leave out more of what causality masks.
         query_block_(even_block(attention.queries,
-                                attention.causal && attention.queries <= 256 ? 32 : kRowChunk, kLine)),
+                                attention.causal && attention.queries <= 256 ? kLine : kRowChunk, kLine)),
         key_block_(attention.backward ? even_block(attention.keys, 256, kLine) : attention.keys),
         score_row_(spread(key_block_)) {
     const int64_t by_keys = round_up(key_block_, std::max(panel_, kLine)) * row_,

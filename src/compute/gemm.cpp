@@ -7,7 +7,8 @@ namespace lockstep::compute {
 // Of a block of `b`, which shares the cache with the next.
 constexpr int64_t kBlockFloats = 2 * kCachedFloats / 3;
 
-Gemm::Gemm(const Factors& largest) : n_(largest.n), k_(largest.k), m_block_(largest.m) {
+Gemm::Gemm(const Factors& largest)
+    : is_cached_(largest.is_cached), n_(largest.n), k_(largest.k), m_block_(largest.m) {
   const auto [lanes, panel] = tiling();
   const int64_t m = largest.m, padded = round_up(n_, lanes);
   lanes_ = lanes;
@@ -112,7 +113,7 @@ void Gemm::run_columns(const Factors& factors, const float* packed, float* work,
     for (int64_t i = 0; i < factors.m; i += chunk) {
       block.m = std::min(chunk, factors.m - i);
       Prefetch prefetch;
-      if (!plain) foresee(prefetch, factors, i, step, next_n, packed != nullptr);
+      if (!plain && !is_cached_) foresee(prefetch, factors, i, step, next_n, packed != nullptr);
       block.prefetch = prefetch.during(block.m * block.k * divide_up(block.n, lanes_));
       View<const float> a = factors.a.from(i, step);
       if (a_floats_) {

@@ -12,10 +12,12 @@ struct Factors {
   View<float> c;
   const float* bias = nullptr;
   bool accumulate = false;
+  /// Whether prefetching would be wasted.
+  bool is_cached = false;
 
   /// The same product, as c' = b' x a'. It has no bias.
   Factors transposed() const {
-    return {n, m, k, b.transposed(), a.transposed(), c.transposed(), nullptr, accumulate};
+    return {n, m, k, b.transposed(), a.transposed(), c.transposed(), nullptr, accumulate, is_cached};
   }
 };
 
@@ -45,6 +47,7 @@ class Gemm {
                bool packed) const;
   int64_t panel_stride(int64_t k) const { return k * width_; }
 
+  bool is_cached_;
   int64_t n_, k_, lanes_, width_;
   int64_t m_block_, n_block_, k_block_;
   // The room for a copy of each operand's block, or 0 if it is used where it lies.

@@ -15,7 +15,10 @@ Factors factors_of(const Matmul& matmul) {
           matmul.k,
           {nullptr, matmul.a.row, matmul.a.column},
           {nullptr, matmul.b.row, matmul.b.column},
-          {nullptr, matmul.c.row, matmul.c.column}};
+          {nullptr, matmul.c.row, matmul.c.column},
+          nullptr,
+          false,
+          matmul.is_cached};
 }
 
 /// Chooses between the product and its transpose, packs a small `b` once for all slices, and divides the
@@ -43,7 +46,7 @@ class MatmulKernel final : public Kernel {
   size_t scratch_bytes() const override { return (packed_floats_ + parts_ * part_floats()) * sizeof(float); }
 
   int64_t grain() const override {
-    const auto& [dtype, batch, m, n, k, a, b, c, has_bias, axis] = matmul_;
+    const auto& [dtype, batch, m, n, k, a, b, c, has_bias, axis, is_cached] = matmul_;
     if (axis == Axis::Batch) return std::min<int64_t>(batch, parts_);
     // A slice should outweigh the cost of a call. It also passes over all of `c`, or all of `b`.
     const int64_t worth_a_call = (1 << 17) / (axis == Axis::K ? m : k) / round_up(n, kLine);

@@ -24,6 +24,8 @@ struct Matmul {
   MatrixStrides a, b, c;
   bool has_bias = false;
   Axis axis = Axis::M;
+  /// A hint that the operands were used a moment ago, as in a recurrent layer, and so need no prefetching.
+  bool is_cached = false;
 };
 
 /// Operands: a, b, c, and the dense bias if there is one. Null where ATen's kernel is as fast.
