@@ -17,8 +17,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// A program holds no tensors, so these bound only a few megabytes of plans.
-constexpr size_t kMostPrograms = 512, kMostRoutines = 64;
+// A program holds no tensors, but its plans take about a kilobyte for each operation.
+constexpr size_t kMostOperations = 100'000, kMostRoutines = 64;
 // Compiling costs more than an eager run, so replay ends if most of the recent runs needed it.
 constexpr size_t kRecentRuns = 128, kMostMisses = 96;
 // How often a tape must come again before it runs alone.
@@ -35,12 +35,6 @@ Item* recall(std::list<Item>& items, const Matches& matches) {
   if (found == items.end()) return nullptr;
   items.splice(items.begin(), items, found);
   return &items.front();
-}
-
-template <class Item>
-Item& remember(std::list<Item>& items, Item item, size_t most) {
-  if (items.size() == most) items.pop_back();
-  return items.emplace_front(std::move(item));
 }
 
 // Nothing if an input is of a kind that only a recording can follow.
@@ -75,7 +69,8 @@ class Player::Impl {
     if (!key) return record(circumstances, body, nullptr);
 
     Routine* routine = recall(routines_, [&](const Routine& known) { return known.key == *key; });
-    if (routine == nullptr) routine = &remember(routines_, {*key}, kMostRoutines);
+    if (routine == nullptr) routine = &routines_.emplace_front(Routine{*key});
+    if (routines_.size() > kMostRoutines) routines_.pop_back();
     if (routine->repeats + 1 >= routine->interval || !routine->shortcut->is_current())
       return record(circumstances, body, routine);
     ++routine->repeats, ++status.repeated;
@@ -133,11 +128,11 @@ class Player::Impl {
         recorder.undo();
         give_up(kWhy);
       }
-      if (!eager_ && !recorder.events().immediate.empty()) {
-        note("immediate",
+      if (!eager_ && !recorder.events().divider.empty()) {
+        note("divided",
              fmt::format(
                  "replay is slower than it could be: {} cannot be recorded, so the step runs in pieces",
-                 recorder.events().immediate));
+                 recorder.events().divider));
       }
     }
     if (eager_) return ++status.eager, body();
@@ -184,7 +179,10 @@ class Player::Impl {
       return *known;
     ++status.programs_compiled;
     auto program = std::make_shared<Program>(tape);
-    return remember(programs_, {std::move(tape), std::move(program)}, kMostPrograms);
+    for (; operations_ > kMostOperations; programs_.pop_back())
+      operations_ -= programs_.back().tape.calls.size();
+    operations_ += tape.calls.size();
+    return programs_.emplace_front(Compiled{std::move(tape), std::move(program)});
   }
 
   void give_up(std::string_view why) {
@@ -203,6 +201,7 @@ class Player::Impl {
 
   Signatures signatures_;
   std::list<Compiled> programs_;
+  size_t operations_ = 0;
   std::list<Routine> routines_;
   Arena arena_;
   std::bitset<kRecentRuns> recent_misses_;

@@ -79,16 +79,19 @@ Recorder::~Recorder() {
 void Recorder::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   Recorder* self = std::exchange(listening, nullptr);
   const auto resume = c10::make_scope_exit([&] { listening = self; });
-  const c10::impl::ExcludeDispatchKeyGuard not_again(kKey);
   if (self == nullptr) return op.redispatchBoxed(keys & kBelow, stack);
 
+  using enum Signature::Kind;
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
   std::shared_ptr<const Signature> signature = self->signatures_.find(op, arguments);
   const Signature::Kind kind = signature->kind;
-  if (kind == Signature::Kind::Deferred && self->defer(std::move(signature), *stack)) return;
-  if (kind == Signature::Kind::Bernoulli && self->draw_mask(*stack)) return;
-  if (kind != Signature::Kind::Metadata || keys.has(c10::DispatchKey::Python))
+  if (kind == Deferred && self->defer(std::move(signature), *stack)) return;
+  if (kind == Bernoulli && self->draw_mask(*stack)) return;
+  if ((kind != Metadata && kind != Composite) || keys.has(c10::DispatchKey::Python))
     self->make_way_for(op, arguments);
+  if (kind == Composite) listening = self;
+  const c10::impl::ExcludeDispatchKeyGuard not_again(kind == Composite ? c10::DispatchKeySet()
+                                                                       : c10::DispatchKeySet(kKey));
   op.redispatchBoxed(keys & kBelow, stack);
 }
 
@@ -135,7 +138,7 @@ bool Recorder::draw_mask(Stack& stack) {
   const Draw draw{arguments[2].toOptional<at::Generator>().value_or(default_generator()),
                   arguments[1].toDouble(), self.numel()};
   if (!self.is_non_overlapping_and_dense() || draw.count == 0 || !(draw.p >= 0 && draw.p <= 1)) return false;
-  events_.host_set_generator |=
+  events_.unrepeatable |=
       draw.generator != default_generator() || position_of_generator() != generator_position_;
   const c10::Storage mask = draw();
   generator_position_ = position_of_generator();
@@ -153,12 +156,13 @@ bool Recorder::draw_mask(Stack& stack) {
 void Recorder::make_way_for(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   const c10::FunctionSchema& schema = op.schema();
   if (schema.name() == "aten::empty") return;
-  if (events_.immediate.empty()) events_.immediate = schema.name();
+  events_.unrepeatable = true;
   events_.irreversible |= !schema.name().starts_with("aten::");
-  bool has_operands = false;
+  bool needs_values = !schema.name().starts_with("aten::");
   for (const c10::IValue& argument : arguments)
-    for_each_operand(argument, [&](const auto&) { has_operands = true; });
-  if (!has_operands && !events_.irreversible) return;
+    for_each_operand(argument, [&](const auto&) { needs_values = true; });
+  if (!needs_values || schema.name() == "aten::rand_like" || schema.name() == "aten::randn_like") return;
+  if (events_.divider.empty()) events_.divider = schema.name();
 
   const Directly directly;
   const auto keep = [&](const at::Tensor& tensor) {
@@ -254,7 +258,7 @@ void Recorder::clear() {
 }
 
 void Recorder::finish() {
-  events_.host_set_generator |= position_of_generator() != generator_position_;
+  events_.unrepeatable |= position_of_generator() != generator_position_;
   listening = nullptr;
   flush();
 }
@@ -272,7 +276,7 @@ Pause::Pause() : recorder_(listening) {
   if (recorder_ == nullptr) return;
   listening = nullptr;
   auto go_on = c10::make_scope_exit([&] { listening = recorder_; });
-  recorder_->events_.irreversible = true;
+  recorder_->events_.irreversible = recorder_->events_.unrepeatable = true;
   recorder_->flush();
   go_on.release();
 }

@@ -26,12 +26,12 @@ class Recorder {
 
   /// What has happened apart from deferred operations.
   struct Events {
-    /// The first operation that had to run at once, or empty.
-    std::string immediate;
+    /// The first operation for which the tape had to run early, or empty.
+    std::string divider;
+    /// Whether more was done than the draws and the last tape, such as a change to the generator's state.
+    bool unrepeatable = false;
     /// Whether anything was done that undo() cannot take back.
     bool irreversible = false;
-    /// Whether the random stream has moved other than by the draws, as under activation checkpointing.
-    bool host_set_generator = false;
     std::vector<std::pair<Draw, c10::weak_intrusive_ptr<c10::StorageImpl>>> draws;
   };
 

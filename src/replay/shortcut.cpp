@@ -19,7 +19,7 @@ std::optional<Shortcut> Shortcut::of(std::shared_ptr<Program> program, const Tap
                                      std::span<const Port> ports, const Recorder::Events& events,
                                      const Tensors& inputs, const Tensors& results) {
   using enum Source::Kind;
-  if (!events.immediate.empty() || events.irreversible || events.host_set_generator) return std::nullopt;
+  if (events.unrepeatable) return std::nullopt;
   Shortcut shortcut;
   shortcut.program_ = std::move(program);
   for (const auto& [draw, mask] : events.draws) shortcut.draws_.push_back(draw);

@@ -23,6 +23,10 @@ Kind kind_of(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string& name = schema.name();
   if (!name.starts_with("aten::")) return Kind::Immediate;
+  // Autograd takes these apart, unless no argument is a tensor that it sees.
+  if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+      !op.hasKernelForDispatchKey(c10::DispatchKey::CPU))
+    return Kind::Composite;
   // Host code fills such a tensor through its address, as torch::tensor() does.
   if (is_among(name, {"aten::empty", "aten::resize_", "aten::resize_as_", "aten::set_"}))
     return Kind::Immediate;
@@ -141,7 +145,7 @@ std::shared_ptr<const Signature> Signatures::find(const c10::OperatorHandle& op,
   const auto general = [&] { return std::make_shared<Signature>(Signature{.op = op, .kind = kind_of(op)}); };
   std::shared_ptr<const Signature>& known = by_operation_[&op.schema()];
   if (!known || known->op != op) known = general();
-  if (known->kind == Kind::Metadata || known->kind == Kind::Immediate) return known;
+  if (known->kind != Kind::Deferred && known->kind != Kind::Bernoulli) return known;
 
   key_.clear();
   append(reinterpret_cast<intptr_t>(known.get()));

@@ -52,6 +52,7 @@ struct Directly {
 struct Signature {
   enum class Kind {
     Deferred,
+    Composite,  // it only calls other operations
     Metadata,   // it needs no values, like a view
     Bernoulli,  // a dropout mask, which is drawn at once and copied later
     Immediate   // its results or effects cannot be known ahead

@@ -134,7 +134,7 @@ def test_a_branch_on_the_hosts_random_numbers_is_followed():
 IN_PIECES = {
     "_local_scalar_dense": lambda self, x: x * 2 if x.sum() > 0 else x,
     "index": lambda self, x: x + x[x > 0].mean(),
-    "randn_like": lambda self, x: x + torch.randn_like(x),
+    "uniform_": lambda self, x: x + torch.empty_like(x).uniform_(),
 }
 
 
@@ -206,6 +206,7 @@ OTHER_CODE = {
     "literal": lambda self, x: x * torch.tensor([self.rng.random()] * 20),
     "numpy literal": lambda self, x: x * torch.from_numpy(np.full(20, self.rng.random(), np.float32)),
     "refilled array": refill,
+    "noise": lambda self, x: x + torch.randn_like(x) * torch.rand(20),
     "float64": lambda self, x: (x.double() ** 2).float(),
     "complex": lambda self, x: torch.fft.fft(x).real / 5,
     "sparse": lambda self, x: x @ torch.eye(20).to_sparse(),

@@ -14,6 +14,7 @@ UNARY = {
     "relu": F.relu,
     "relu6 in place": lambda x: F.relu6(x * 4, inplace=True),
     "leaky_relu": F.leaky_relu,
+    "elu": lambda x: F.selu(x) + F.elu(x * 2, 0.5, inplace=True),
     "gelu": F.gelu,
     "gelu tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,

@@ -79,6 +79,12 @@ const std::pair<std::string_view, Formula> kArithmetic[] = {
                                                                   : select(x[1] <= x[2], 0, x[0]))},
     {"leaky_relu", LOCKSTEP_FORMULA(select(0 < x[0], x[0], x[0] * x[1]))},
     {"leaky_relu_backward", LOCKSTEP_FORMULA(select(0 < x[1], x[0], x[0] * x[2]))},
+    {"elu", LOCKSTEP_FORMULA(select(0 < x[0], x[0], (exp(x[0] * x[3]) - 1) * x[1]) * x[2])},
+    {"elu_backward",
+     LOCKSTEP_FORMULA(
+         x[0] * select(x[5] <= 0,
+                       x[3] * (x.call[4].toBool() ? x[5] + x[1] * x[2] : exp(x[5] * x[3]) * x[1] * x[2]),
+                       x[2]))},
     {"tanh", LOCKSTEP_FORMULA(tanh(x[0]))},
     {"tanh_backward", LOCKSTEP_FORMULA(x[0] * (1 - x[1] * x[1]))},
     {"sigmoid", LOCKSTEP_FORMULA(sigmoid(x[0]))},
