@@ -60,7 +60,7 @@ int append(Code& code, Instruction instruction) {
 }
 
 // Leaves out what no store needs.
-Code renumbered(const Code& code) {
+Code renumbered(Code code) {
   std::vector<bool> needed(code.size());
   for (int i = static_cast<int>(code.size()) - 1; i >= 0; --i) {
     if (is_store(code[i].op)) needed[i] = true;
@@ -69,10 +69,11 @@ Code renumbered(const Code& code) {
     }
   }
   Code result;
+  result.reserve(code.size());
   std::vector<int> places(code.size());
   for (size_t i = 0; i < code.size(); ++i) {
     if (!needed[i]) continue;
-    Instruction instruction = code[i];
+    Instruction& instruction = code[i];
     for (int& input : instruction.inputs) input = input < 0 ? -1 : places[input];
     places[i] = append(result, std::move(instruction));
   }
@@ -127,9 +128,9 @@ void order_dimensions(Loop& loop) {
 }  // namespace
 
 Loop simplified(Loop loop) {
-  loop.code = renumbered(loop.code);
+  loop.code = renumbered(std::move(loop.code));
   order_dimensions(loop);
-  loop.code = renumbered(renumbered(loop.code));
+  loop.code = renumbered(renumbered(std::move(loop.code)));
   return loop;
 }
 

@@ -50,6 +50,9 @@ class Lowering : public Bindings {
   /// For a buffer and an axis of it, the order in which products have taken that axis.
   std::map<std::tuple<int, int64_t, int64_t>, Axes> shuffles;
 
+  /// How many products have had each buffer as their second factor.
+  std::map<int, int> products_of;
+
  private:
   std::vector<std::vector<const Call*>> readers_;
 };

@@ -67,6 +67,8 @@ class Product {
                            strides_of(a_),         strides_of(b_), strides_of(c), bias.has_value()};
     const bool is_over_samples = matmul.a.column > matmul.a.row && matmul.b.row > matmul.b.column && !bias;
     matmul.axis = matmul.batch > 1 ? Batch : is_over_samples ? K : M;
+    // Forward and backward make two. More are the steps of a recurrent layer.
+    matmul.is_cached = ++lowering_.products_of[b_.buffer] > 2 && matmul.axis == M;
     auto kernel = compute::plan(matmul, lowering_.graph.threads);
     if (!kernel) return std::nullopt;
 

@@ -34,6 +34,8 @@ class Recomputer {
       : graph_(graph), users_(graph.users()), most_cycles_(most_cycles) {}
 
   void consider(int writer, const Access& store) {
+    const auto is_other_loop = [&](int user) { return user != writer && graph_.nodes[user].is_loop(); };
+    if (std::ranges::none_of(users_[store.buffer], is_other_loop)) return;
     const Loop& producer = graph_.nodes[writer].loop;
     const auto is_it = [&](const Instruction& instruction) {
       return instruction.access.buffer == store.buffer;
@@ -49,10 +51,7 @@ class Recomputer {
     };
     std::vector<Choice> choices;
     bool all_can = graph_.is_temporary(store.buffer);
-    double total =
-        cost_of(graph_, producer) - cost_of(graph_, simplified(with_stores(producer, std::not_fn(is_it))));
-    // Without the store, the producer may not need its inputs, but they are probably in the cache.
-    total = std::min(total, (arithmetic + 1.5 * size_of(store.dtype)) * producer.points());
+    double total = 0;
     for (const int user : users_[store.buffer]) {
       const Node& node = graph_.nodes[user];
       if (user == writer) continue;
@@ -65,6 +64,12 @@ class Recomputer {
       const double gain = cost_of(graph_, node.loop) - cost_of(graph_, *loop);
       choices.push_back({user, *std::move(loop), gain});
       total += gain;
+    }
+    if (all_can && total <= 0) {
+      // Without the store, the producer may not need its inputs, but they are probably in the cache.
+      const Loop rest = simplified(with_stores(producer, std::not_fn(is_it)));
+      total += std::min(cost_of(graph_, producer) - cost_of(graph_, rest),
+                        (arithmetic + 1.5 * size_of(store.dtype)) * producer.points());
     }
     for (Choice& choice : choices) {
       if (!(all_can && total > 0) && choice.gain <= 0) continue;
