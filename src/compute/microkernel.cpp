@@ -6,6 +6,7 @@
 #include <array>
 #include <utility>
 
+#include "compute/lookahead.h"
 #include "support/arithmetic.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -185,18 +186,30 @@ void multiply_panels(const Block& block) {
   }
 }
 
-void multiply_block(const Block& block) {
-  if (block.m == 0) return;
-  if (block.form == Form::Columnwise) return multiply_panels<Form::Columnwise, Loop::General>(block);
+void multiply_plain(const Block& block, int64_t multiply_adds) {
   const bool tables = block.rows || !block.stretches.empty() || block.k == 0;
   if (block.prefetch) {
-    const int64_t multiply_adds = block.m * block.k * divide_up<int64_t>(block.n, kLanes);
     if (tables || block.k > Prefetch::kSteps || multiply_adds > 4096)
       return multiply_panels<Form::Plain, Loop::Prefetching>(block);
     block.prefetch->advance(multiply_adds);
   }
   if (tables || block.accumulate) return multiply_panels<Form::Plain, Loop::General>(block);
   multiply_panels<Form::Plain, Loop::Short>(block);
+}
+
+void multiply_block(const Block& block) {
+  if (block.m == 0) return;
+  if (block.form == Form::Columnwise) return multiply_panels<Form::Columnwise, Loop::General>(block);
+  int64_t steps = block.stretches.empty() ? block.k : 0;
+  for (const Stretch& stretch : block.stretches) steps += stretch.steps;
+  const int64_t for_a_row = steps * divide_up<int64_t>(block.n, kLanes), multiply_adds = block.m * for_a_row;
+  // The shortest tiles would spend longer on prefetching than it saves. Otherwise the chain knows best what
+  // it needs.
+  Prefetch* const for_chain = for_a_row < 16 ? nullptr : Lookahead::during(multiply_adds * kLanes);
+  if (!for_chain) return multiply_plain(block, multiply_adds);
+  Block fetching = block;
+  fetching.prefetch = for_chain;
+  multiply_plain(fetching, multiply_adds);
 }
 
 Tiling own_tiling() { return {kLanes, kPanel}; }

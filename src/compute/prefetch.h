@@ -36,6 +36,12 @@ class Prefetch {
     return count_ ? this : nullptr;
   }
 
+  bool starts_an_area(const void* address) const {
+    return std::any_of(areas_.begin(), areas_.begin() + count_,
+                       [&](const Area& area) { return area.row == address; });
+  }
+  bool is_done() const { return area_ == count_; }
+
   [[gnu::always_inline]] void advance(int64_t multiply_adds) {
     due_ += multiply_adds * rate_;
     int64_t left = due_ >> kFractionBits;

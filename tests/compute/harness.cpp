@@ -5,6 +5,7 @@
 
 #include <random>
 
+#include "compute/lookahead.h"
 #include "support/arithmetic.h"
 #include "support/instruction_sets.h"
 
@@ -36,12 +37,14 @@ Tensor placed_like(const Tensor& tensor, const Tensor& bytes) {
                           tensor.options());
 }
 
-/// Returns the memory of each operand.
+/// Returns the memory of each operand. A repeat has other scratch, and looks ahead into the inaccessible
+/// page.
 std::vector<Tensor> run_once(const Kernel& kernel, const std::vector<Operand>& operands,
-                             const std::vector<int64_t>& slices, uint8_t scratch_filling) {
+                             const std::vector<int64_t>& slices, bool is_repeat) {
   const int64_t scratch_bytes = round_up<int64_t>(kernel.scratch_bytes(), 64);
   const Tensor room = fenced_bytes(scratch_bytes);
-  auto* scratch = static_cast<std::byte*>(last(room, scratch_bytes).fill_(scratch_filling).data_ptr());
+  auto* scratch =
+      static_cast<std::byte*>(last(room, scratch_bytes).fill_(is_repeat ? 0x42 : 0xff).data_ptr());
   std::vector<Tensor> memory;
   std::vector<std::byte*> sliced, whole;
   for (const auto& [tensor, axis, written] : operands) {
@@ -52,7 +55,10 @@ std::vector<Tensor> run_once(const Kernel& kernel, const std::vector<Operand>& o
   }
   kernel.prepare(whole, scratch);
   int64_t first = 0;
+  Lookahead lookahead(is_repeat ? 1 << 10 : 1, 1);
   for (const int64_t count : slices) {
+    lookahead.start_slice();
+    lookahead.add(scratch, 1 << 20);
     kernel.run(sliced, scratch, first, count);
     first += count;
     for (size_t i = 0; const auto& [tensor, axis, written] : operands)
@@ -96,8 +102,8 @@ void run_in_slices(const Kernel& kernel, const std::vector<Operand>& operands, i
   std::vector<int64_t> slices;
   for (int64_t left = units; left > 0; left -= slices.back())
     slices.push_back(one_in(2) ? left : between(1, left));
-  const std::vector<Tensor> memory = run_once(kernel, operands, slices, 0xff);
-  const std::vector<Tensor> again = run_once(kernel, operands, slices, 0x42);
+  const std::vector<Tensor> memory = run_once(kernel, operands, slices, false);
+  const std::vector<Tensor> again = run_once(kernel, operands, slices, true);
   for (size_t i = 0; i < operands.size(); ++i) {
     const Tensor& tensor = operands[i].tensor;
     EXPECT_TRUE(memory[i].equal(again[i])) << "operand " << i << " differs between runs";
