@@ -21,6 +21,13 @@ Factors factors_of(const Matmul& matmul) {
           matmul.is_cached};
 }
 
+bool is_better_transposed(const Matmul& matmul) {
+  // Many rows can be taken in short slices only if they stay rows, which is worth some time.
+  const double handicap = matmul.axis == Axis::M && matmul.m > 2 * kRowChunk ? 1.25 : 1;
+  const Factors factors = factors_of(matmul);
+  return handicap * Gemm(factors.transposed()).cycles() < Gemm(factors).cycles();
+}
+
 /// Chooses between the product and its transpose, packs a small `b` once for all slices, and divides the
 /// work.
 class MatmulKernel final : public Kernel {
@@ -28,9 +35,7 @@ class MatmulKernel final : public Kernel {
   MatmulKernel(const Matmul& matmul, int threads)
       : matmul_(matmul),
         shape_(factors_of(matmul)),
-        transposes_(Gemm(shape_.transposed()).cycles() *
-                        (matmul.axis == Axis::M && matmul.m > 2 * kRowChunk ? 1.25 : 1) <
-                    Gemm(shape_).cycles()),
+        transposes_(is_better_transposed(matmul)),
         gemm_(transposes_ ? shape_.transposed() : shape_),
         threads_(threads),
         parts_(parts_for(matmul.batch * matmul.m * matmul.n * matmul.k, threads)) {
@@ -118,15 +123,20 @@ class MatmulKernel final : public Kernel {
   }
 
   void run_batch(const Factors& factors, std::byte* scratch, int64_t count) const {
-    in_parts(threads_, parts_, [&](int part) {
-      for (int64_t i = boundary(count, part, parts_); i < boundary(count, part + 1, parts_); ++i) {
-        Factors one = factors;
-        one.a.data += i * matmul_.a.batch;
-        one.b.data += i * matmul_.b.batch;
-        one.c.data += i * matmul_.c.batch;
-        run_part(one, scratch, part);
-      }
+    const auto item = [&](int64_t i) {
+      Factors one = factors;
+      one.a.data += i * matmul_.a.batch;
+      one.b.data += i * matmul_.b.batch;
+      one.c.data += i * matmul_.c.batch;
+      return one;
+    };
+    // What does not divide among the parts is shared by them.
+    const int64_t each = count / parts_;
+    in_parts(threads_, each > 0 ? parts_ : 1, [&](int part) {
+      for (int64_t i = part * each; i < (part + 1) * each; ++i) run_part(item(i), scratch, part);
     });
+    for (int64_t i = each * parts_; i < count; ++i)
+      run_grid(item(i), scratch, parts_for(factors.m * factors.n * factors.k, parts_));
   }
 
   void run_partial_sums(const Factors& factors, std::byte* scratch, int parts) const {

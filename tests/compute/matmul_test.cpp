@@ -55,7 +55,7 @@ void check_large(DType dtype) {
   if (one_in(2)) sides = {between(100, 300), between(200, 700), between(200, 1100)};
   std::swap(sides[2], sides[between(0, 2)]);
   std::swap(sides[1], sides[between(0, 1)]);
-  check(dtype, 1, sides[0], sides[1], sides[2]);
+  check(dtype, one_of({1, 1, 1, 1, 3}), sides[0], sides[1], sides[2]);
 }
 
 TEST(Matmul, MatchesATenInEveryLayout) {
