@@ -8,10 +8,12 @@
 #include <chrono>
 #include <numeric>
 
+#include "compute/lookahead.h"
 #include "lockstep/error.h"
 #include "replay/lower/lower.h"
 #include "replay/passes/passes.h"
 #include "replay/seal.h"
+#include "support/arithmetic.h"
 
 namespace lockstep::replay {
 namespace {
@@ -131,7 +133,21 @@ void Program::run_kernels(const Stage& stage) {
   };
   using compute::Kernel;
   each(0, [&](const Kernel& kernel, std::byte* scratch, int64_t) { kernel.prepare(operands_, scratch); });
+  compute::Lookahead lookahead(divide_up(stage.parts, stage.step), schedule_.graph.threads);
   for (int64_t part = 0; part < stage.parts; part += stage.step) {
+    lookahead.start_slice();
+    const int64_t next = part + stage.step, count = std::min(stage.step, stage.parts - next);
+    for (size_t i = stage.begin; i < stage.end && count > 0; ++i) {
+      const Node& node = schedule_.graph.nodes[i];
+      for (const Operand& operand : node.operands) {
+        const Block& block = schedule_.graph.buffers[operand.buffer];
+        if (block.one_slice || operand.unit_stride * node.units != block.size ||
+            operand.extent > operand.unit_stride)
+          continue;
+        const int64_t bytes = block.bytes() / stage.parts;
+        lookahead.add(addresses_[operand.buffer] + next * bytes, count * bytes);
+      }
+    }
     each(part, [&](const Kernel& kernel, std::byte* scratch, int64_t units) {
       kernel.run(operands_, scratch, part * units, std::min(stage.step, stage.parts - part) * units);
     });
