@@ -15,6 +15,7 @@ import json
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -29,9 +30,9 @@ Step = Callable[[], Tensor]
 MODELS = WORKLOADS | OTHER_MODELS
 
 
-def batches(samples: Samples, work: Workload) -> Callable[[], Samples]:
+def batches(samples: Samples, work: Workload, stages: int = 1) -> Callable[[], Samples]:
     x, y = samples
-    order = torch.randperm(len(y))[dist.get_rank() :: dist.get_world_size()]
+    order = torch.randperm(len(y))[dist.get_rank() // stages :: dist.get_world_size() // stages]
     cursor = torch.arange(work.batch)
     if x.dtype == torch.uint8:
         x = (F.pad(x, (4,) * 4) if work.augment else x).permute(0, 2, 3, 1).contiguous()
@@ -97,6 +98,29 @@ def seconds_for(step: Step, count: int) -> tuple[float, float]:
     return elapsed.item(), loss.item()
 
 
+def report(name: str, build: Callable[[], Step], samples: int, args: argparse.Namespace) -> None:
+    """Times the step, which takes `samples` on all ranks together."""
+    torch.manual_seed(0)
+    start = time.perf_counter()
+    step = build()
+    seconds_for(step, 3)
+    warm_up = time.perf_counter() - start
+    count = max(2, int(args.seconds / seconds_for(step, 3)[0]))
+    seconds, loss = sorted(seconds_for(step, count) for _ in range(3))[1]
+    result = {
+        "workload": name,
+        "mode": args.mode,
+        "bf16": args.bf16,
+        "ranks": dist.get_world_size(),
+        "step_ms": round(1e3 * seconds / count, 4),
+        "samples_per_second": round(count * samples / seconds),
+        "warm_up_s": round(warm_up, 1),
+        "loss": round(loss, 3),
+    }
+    if dist.get_rank() == 0:
+        print(json.dumps(result), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=MODELS)
@@ -112,26 +136,7 @@ def main() -> None:
     dist.init_process_group("lockstep" if args.mode == "lockstep" else "gloo")
     for name in args.workloads:
         work = dataclasses.replace(MODELS[name], batch=MODELS[name].batch * args.batch_factor)
-        torch.manual_seed(0)
-        start = time.perf_counter()
-        step = build_step(work, args)
-        seconds_for(step, 3)
-        warm_up = time.perf_counter() - start
-        count = max(2, int(args.seconds / seconds_for(step, 3)[0]))
-        seconds, loss = sorted(seconds_for(step, count) for _ in range(3))[1]
-        result = {
-            "workload": name,
-            "mode": args.mode,
-            "bf16": args.bf16,
-            "ranks": dist.get_world_size(),
-            "step_ms": round(1e3 * seconds / count, 4),
-            "samples_per_second": round(count * work.batch * dist.get_world_size() / seconds),
-            "warm_up_s": round(warm_up, 1),
-            "loss": round(loss, 3),
-        }
-        del step
-        if dist.get_rank() == 0:
-            print(json.dumps(result), flush=True)
+        report(name, partial(build_step, work, args), work.batch * dist.get_world_size(), args)
     dist.barrier()
     os._exit(0)  # Gloo's threads sometimes abort an interpreter that is shutting down
 

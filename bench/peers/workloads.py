@@ -132,4 +132,6 @@ WORKLOADS = {
                                   mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.243, 0.261))
        for depth in (18, 34, 50)},
     "gpt": Workload(Gpt, random_tokens, 4, AdamW, {"lr": 3e-4}, next_token_loss),
+    "gpt-medium": Workload(partial(Gpt, width=1024, layers=24, heads=16), random_tokens, 1, AdamW,
+                           {"lr": 3e-4}, next_token_loss),
 }  # fmt: skip

@@ -31,6 +31,9 @@ struct TrainingState {
 struct CheckpointOptions {
   /// How many of the latest checkpoints stay.
   int keep = 3;
+  /// Whether save() copies the state and returns, or writes it with no copy. By default it copies, unless the
+  /// model is sharded or in stages, where memory is what is short.
+  std::optional<bool> background;
 };
 
 /// The checkpoints of one run, in a folder that only rank 0 needs to see. Every call is collective, and an
@@ -45,11 +48,12 @@ class Checkpointer {
   /// Finishes a save that is under way, but can only print its error: call wait() first.
   ~Checkpointer();
 
-  /// Restores the latest sound checkpoint, from any number of ranks, and returns its step. Returns nothing if
-  /// the folder has none. One that does not fit the state is an InputError, and nothing is changed.
+  /// Restores the latest sound checkpoint, from any number and layout of ranks, and returns its step. Returns
+  /// nothing if the folder has none. One that does not fit the state is an InputError, and nothing is
+  /// changed.
   std::optional<int64_t> resume();
 
-  /// Copies the state, and returns while it is written in the background. First waits for the save before.
+  /// Saves the state, if need be in the background. First waits for the save before.
   /// Steps must not decrease, and a folder that held checkpoints must have been resumed from.
   void save(int64_t step);
   /// Returns once the last save is on disk, or throws its error.

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "lockstep/data.h"
-#include "lockstep/group.h"
+#include "lockstep/mesh.h"
 
 namespace lockstep {
 
@@ -120,6 +120,8 @@ class Loader {
 
   /// Collective.
   Loader(const Group& group, data::Dataset dataset, SamplerOptions options);
+  /// Divides the samples among the ranks of a stage, alike on every stage. Collective.
+  Loader(const Mesh& mesh, data::Dataset dataset, SamplerOptions options);
 
   Iterator begin() const { return Iterator(state_); }
   std::default_sentinel_t end() const { return {}; }

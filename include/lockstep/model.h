@@ -32,6 +32,25 @@ struct NonFiniteError : Error {
   using Error::Error;
 };
 
+struct Model;
+
+namespace parallel {
+class Division;
+}
+
+/// A stretch of a forward pass, with all the tensors that it uses.
+struct Part {
+  using Forward = std::function<at::Tensor(const at::Tensor&)>;
+
+  /// The forward pass of one module.
+  explicit Part(const Model& module);
+  /// A function that uses these modules, and perhaps further parameters.
+  Part(Forward forward, const std::vector<Model>& modules, std::vector<at::Tensor> parameters = {});
+
+  Forward forward;
+  std::vector<at::Tensor> parameters, buffers;
+};
+
 /// What Lockstep sees of a model. Any module converts to it: a holder or shared pointer is kept alive, and a
 /// plain reference must outlive its use.
 struct Model {
@@ -43,6 +62,11 @@ struct Model {
   std::function<std::vector<torch::nn::Module*>()> modules;
   /// Whether each of those is in training mode.
   std::function<std::vector<bool>()> modes;
+  /// The forward pass as a sequence: the members of a Sequential, or else what the module's own parts()
+  /// returns. Empty if it has neither.
+  std::function<std::vector<Part>()> parts;
+  /// Null unless this is a FullyShardedDataParallel or a Pipeline.
+  std::shared_ptr<parallel::Division> division;
 
   Model() = default;
 
@@ -54,6 +78,11 @@ struct Model {
                     { module->forward(x) } -> std::same_as<at::Tensor>;
                   }) {
       forward = [module](const at::Tensor& inputs) { return module->forward(inputs); };
+    }
+    if constexpr (requires {
+                    { module->parts() } -> std::same_as<std::vector<Part>>;
+                  }) {
+      parts = [module] { return module->parts(); };
     }
   }
   template <class M>

@@ -29,6 +29,8 @@ struct TrainStepOptions {
   /// With replay, the most calls from one recording to the next. Only then does the model's own code run. By
   /// default that is every call, unless a step is so short that this would slow it.
   std::optional<int> replay_check_every;
+  /// Whether ranks with the same weights divide the state of a lockstep::optim optimizer, and the update.
+  bool shard_optimizer = true;
 };
 
 /// A whole training step: forward, backward, the average over ranks, and the update.
@@ -36,7 +38,7 @@ struct TrainStepOptions {
 /// The gradient is that of the mean loss over all samples of all ranks, however they are divided. With a
 /// lockstep::optim optimizer, each rank reduces, updates and publishes its slice of the weights in one pass.
 /// Every rank must make every call, with an empty batch if it has no samples. The optimizer must outlive
-/// this.
+/// this. The model may be a FullyShardedDataParallel or a Pipeline, and the group is then all its ranks.
 class TrainStep {
  public:
   /// Gives every rank the parameters and buffers of rank 0, and a random stream of its own. Collective.
@@ -66,7 +68,8 @@ class TrainStep {
   /// Whether calls have accumulated since the last update. A checkpoint cannot be saved then.
   bool accumulating() const;
 
-  /// The model's outputs for the last inputs. Undefined for an empty batch.
+  /// The model's outputs for the last inputs. Undefined for an empty batch, and on all but a pipeline's last
+  /// stage.
   const at::Tensor& outputs() const;
   /// The last update's gradient norm before clipping. Nothing without max_grad_norm.
   std::optional<double> grad_norm() const;

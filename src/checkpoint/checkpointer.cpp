@@ -1,5 +1,6 @@
-// Rank 0 alone touches the folder, so hosts need no shared file system. A save pauses training only for each
-// rank to copy what it holds. A thread then gathers the copies, over a group of its own, and writes them.
+// Rank 0 alone touches the folder, so hosts need no shared file system. Tensors pass through it one at a
+// time, and are whole in the files, whatever the ranks' layout. A save in the background pauses training only
+// for each rank to copy what it holds. A thread then writes the copies, over a group of its own.
 
 #include "lockstep/checkpointer.h"
 
@@ -10,7 +11,6 @@
 #include "checkpoint/contents.h"
 #include "checkpoint/folder.h"
 #include "lockstep/agreement.h"
-#include "lockstep/checkpoint.h"
 
 namespace lockstep {
 namespace {
@@ -34,23 +34,35 @@ void refuse_together(const Group& group, const std::function<void()>& local) {
   }
 }
 
-// Gives every rank the contents of rank 0.
+// Gives every rank the manifest of rank 0, the forms of its tensors, and the values of the small files.
 void broadcast(const Group& group, Contents& contents) {
   if (group.size() == 1) return;
   json plan = {{"manifest", contents.manifest}, {"files", json::object()}};
   for (const auto& [file, tensors] : contents.files) {
     json& list = plan["files"][file] = json::array();
     for (const auto& [name, tensor] : tensors)
-      list.push_back({name, tensor.scalar_type(), tensor.sizes().vec()});
+      list.push_back({name, tensor.form.scalar_type(), tensor.form.sizes().vec()});
   }
   plan = json::parse(group.all_gather_strings(group.rank() == 0 ? plan.dump() : "")[0]);
   contents.manifest = plan["manifest"];
   for (const auto& [file, list] : plan["files"].items()) {
-    NamedTensors& tensors = contents.files[file];
-    for (size_t i = tensors.size(); i < list.size(); ++i)
-      tensors.emplace_back(
-          list[i][0], at::empty(list[i][2].get<std::vector<int64_t>>(), list[i][1].get<at::ScalarType>()));
-    for (const auto& [name, tensor] : tensors) group.broadcast(tensor.view(-1).view(at::kByte));
+    for (const json& entry : list) {
+      Lazy& tensor = contents.files[file][entry[0]];
+      tensor.form = at::empty(entry[2].get<std::vector<int64_t>>(),
+                              at::device(at::kMeta).dtype(entry[1].get<at::ScalarType>()));
+      if (file == kRanksFile || file == kValuesFile) tensor = Lazy::of(fetch(group, tensor));
+    }
+    contents.files.try_emplace(file);
+  }
+}
+
+// For a failure of one rank amid collectives, which would leave the others waiting.
+void abort_on_failure(const Group& group, const std::function<void()>& collectives) {
+  try {
+    collectives();
+  } catch (const std::exception& error) {
+    group.abort(error.what());
+    throw;
   }
 }
 
@@ -103,7 +115,7 @@ class Checkpointer::Impl {
     std::function<void()> restore;
     refuse_together(group_, [&] {
       try {
-        restore = plan_restore(contents, state_, group_);
+        restore = plan_restore(contents, state_, background_);
       } catch (const InputError& why) {
         throw InputError(fmt::format("cannot resume from {}: {}", path_.string(), why.what()));
       }
@@ -114,8 +126,8 @@ class Checkpointer::Impl {
                    "lockstep: {} is damaged: {}. It is kept as {}, and an earlier checkpoint is used\n",
                    checkpoint.string(), why, set_aside(checkpoint).filename().string());
       }
-      restore();
     });
+    abort_on_failure(background_, restore);
     must_resume_ = false;
     return last_step_ = contents.manifest.at("step").get<int64_t>();
   }
@@ -129,22 +141,16 @@ class Checkpointer::Impl {
     if (step < last_step_)
       throw InputError(fmt::format("cannot save step {} after step {}", step, last_step_));
     std::optional<Snapshot> snapshot;
-    refuse_together(group_, [&] { snapshot.emplace(state_, step); });
-    last_step_ = step;
-    saving_ = std::async(std::launch::async, [this, step, own = std::move(*snapshot)]() mutable {
-      Contents contents;
-      try {
-        contents = std::move(own).gather(background_);
-      } catch (const InputError&) {
-        throw;  // as on every rank
-      } catch (const std::exception& error) {
-        background_.abort(error.what());
-        throw;
-      }
-      fail_together(background_, [&] {
-        if (group_.rank() == 0) write(step, contents);
-      });
+    const bool in_background = options_.background.value_or(std::ranges::none_of(
+        state_.model.parameters(), [](const auto& item) { return parallel::piece_of(item.second); }));
+    refuse_together(group_, [&] {
+      snapshot.emplace(state_, step, group_);
+      if (in_background) snapshot->copy();
     });
+    last_step_ = step;
+    if (!in_background) return write(step, std::move(*snapshot));
+    saving_ = std::async(std::launch::async,
+                         [this, step, own = std::move(*snapshot)]() mutable { write(step, std::move(own)); });
   }
 
   void wait() {
@@ -157,7 +163,7 @@ class Checkpointer::Impl {
       try {
         Contents contents{verified_manifest(entry.path)};
         for (const char* file : {kModelFile, kOptimizerFile, kRanksFile, kValuesFile})
-          contents.files[file] = read_safetensors(entry.path / file);
+          contents.files[file] = read_lazily(entry.path / file);
         return contents;
       } catch (const Damage& why) {
         damaged.emplace_back(entry.path, why.what());
@@ -169,16 +175,25 @@ class Checkpointer::Impl {
         damaged[0].first.string(), damaged[0].second));
   }
 
-  void write(int64_t step, const Contents& contents) const {
+  void write(int64_t step, Snapshot snapshot) const {
+    const auto on_rank_0 = [&](const std::function<void()>& local) {
+      fail_together(background_, [&] {
+        if (folder_) local();
+      });
+    };
+    fs::path partial;
+    on_rank_0([&] { partial = folder_->begin(); });
     try {
-      const fs::path partial = folder_->begin();
-      for (const auto& [file, tensors] : contents.files) write_safetensors(partial / file, tensors);
-      folder_->commit(step, contents.manifest);
-    } catch (...) {
-      folder_->clear_debris();
+      for (auto& [file, shares] : snapshot.files)
+        Assembly(background_, std::move(shares)).write(partial / file);
+      on_rank_0([&] { folder_->commit(step, snapshot.manifest); });
+    } catch (const std::exception& error) {
+      if (dynamic_cast<const Error*>(&error) == nullptr)
+        background_.abort(error.what());  // this rank's alone
+      on_rank_0([&] { folder_->clear_debris(); });
       throw;
     }
-    folder_->prune(options_.keep);
+    on_rank_0([&] { folder_->prune(options_.keep); });
   }
 
   Group group_, background_;

@@ -56,11 +56,6 @@ std::vector<OptimizerView> view_optimizers(const TrainingState& state) {
   return views;
 }
 
-NamedTensors cloned(NamedTensors tensors) {
-  for (auto& [name, tensor] : tensors) tensor = tensor.detach().clone();
-  return tensors;
-}
-
 // Over the variable's own memory.
 at::Tensor view_of(const Value& value) {
   if (auto* const* number = std::get_if<int64_t*>(&value)) return at::from_blob(*number, {}, at::kLong);
@@ -87,10 +82,20 @@ void require_identity(Metadata stored, const Metadata& own) {
   if (!differences.empty()) throw InputError(fmt::to_string(fmt::join(differences, "; ")));
 }
 
-void plan_optimizers(const Contents& contents, const TrainingState& state, Steps& steps) {
+void restore_fields(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
+                    const LazyTensors& stored, const Group& group) {
+  Fields fields;
+  for (const auto& [name, field] : stored) {
+    const at::Tensor whole = fetch(group, field);
+    fields[name] = name == "step" ? whole : parallel::share_of(whole, parameter);
+  }
+  set_state(optimizer, parameter, parallel::place_of(parameter).borrowed ? Fields() : fields);
+}
+
+void plan_optimizers(const Contents& contents, const TrainingState& state, const Group& group, Steps& steps) {
   const json& entries = contents.manifest.at("optimizers");
   require_equal("number of optimizers", entries.size(), state.optimizers.size());
-  std::map<std::string, Fields> stored;
+  std::map<std::string, LazyTensors> stored;
   for (const auto& [name, tensor] : contents.files.at(kOptimizerFile)) {
     const size_t dot = name.rfind('.');
     stored[name.substr(0, dot)][name.substr(dot + 1)] = tensor;
@@ -107,13 +112,14 @@ void plan_optimizers(const Contents& contents, const TrainingState& state, Steps
                           lr = groups.at(i).at("lr").get<double>()] { options.set_lr(lr); });
     }
     for (const auto& [name, parameter] : view.parameters) {
-      const Fields& fields = stored[fmt::format("{}.{}", index, name)];
+      const LazyTensors& fields = stored[fmt::format("{}.{}", index, name)];
+      const parallel::Piece place = parallel::place_of(parameter);
       for (const auto& [field, tensor] : fields) {
-        if (tensor.sizes() != (field == "step" ? at::IntArrayRef() : parameter.sizes()))
-          throw InputError(c10::str("its ", field, " of ", name, " has the shape ", tensor.sizes()));
+        if (tensor.form.sizes() != (field == "step" ? at::IntArrayRef() : place.sizes))
+          throw InputError(c10::str("its ", field, " of ", name, " has the shape ", tensor.form.sizes()));
       }
-      steps.emplace_back([optimizer = view.optimizer, target = parameter, fields] {
-        set_state(*optimizer, target, fields);
+      steps.emplace_back([optimizer = view.optimizer, target = parameter, fields, group] {
+        restore_fields(*optimizer, target, fields, group);
       });
     }
     ++index;
@@ -121,11 +127,10 @@ void plan_optimizers(const Contents& contents, const TrainingState& state, Steps
 }
 
 void plan_values(const Contents& contents, const TrainingState& state, Steps& steps) {
-  const NamedTensors& file = contents.files.at(kValuesFile);
-  const std::map<std::string, at::Tensor> stored(file.begin(), file.end());
+  const LazyTensors& stored = contents.files.at(kValuesFile);
   for (const auto& [name, value] : state.values) {
     if (!stored.contains(name)) throw InputError(fmt::format("it has no value {:?}", name));
-    const at::Tensor& source = stored.at(name);
+    const at::Tensor source = stored.at(name).values();
     const at::Tensor target = view_of(value);
     auto* const* text = std::get_if<std::string*>(&value);
     if (source.dtype() != target.dtype() || (text == nullptr && source.sizes() != target.sizes()))
@@ -138,11 +143,10 @@ void plan_values(const Contents& contents, const TrainingState& state, Steps& st
 }
 
 void plan_ranks(const Contents& contents, const TrainingState& state, const Group& group, Steps& steps) {
-  const NamedTensors& file = contents.files.at(kRanksFile);
-  const std::map<std::string, at::Tensor> stored(file.begin(), file.end());
+  const LazyTensors& stored = contents.files.at(kRanksFile);
   const auto rows = [&](const std::string& name) {
     if (!stored.contains(name)) throw InputError("it has no " + name);
-    return stored.at(name);
+    return stored.at(name).values();
   };
   for (size_t i = 0; i < state.meters.size(); ++i) {
     // Each stored row goes to one rank, so the totals stay.
@@ -167,67 +171,64 @@ void check_savable(const TrainingState& state) {
   view_optimizers(state);
 }
 
-Snapshot::Snapshot(const TrainingState& state, int64_t step)
-    : manifest_{{"step", step},
-                {"identity", state.identity},
-                {"optimizers", json::array()},
-                {"schedulers", json::array()},
-                {"loader", nullptr}},
-      parameters_(state.model.parameters()),
-      buffers_(cloned(state.model.buffers())) {
+Snapshot::Snapshot(const TrainingState& state, int64_t step, const Group& group)
+    : manifest{{"step", step},
+               {"ranks", group.size()},
+               {"identity", state.identity},
+               {"optimizers", json::array()},
+               {"schedulers", json::array()},
+               {"loader", nullptr}},
+      files{{kModelFile, shares_of(state.model, /*parameters_must_agree=*/true)},
+            {kOptimizerFile, {}},
+            {kValuesFile, {}}} {
   const at::NoGradGuard no_grad;
-  for (const auto& [name, parameter] : parameters_) {
-    if (const auto* replica = parallel::Replica::of(parameter); replica != nullptr && replica->accumulating)
+  for (const auto& [name, parameter] : state.model.parameters()) {
+    const auto* replica = parallel::Replica::of(parameter);
+    if (replica != nullptr ? replica->accumulating
+                           : parallel::piece_of(parameter) && parameter.grad().defined())
       throw InputError(
           "gradients are accumulating, and a checkpoint would lose them: save just after an update");
   }
-  parameters_ = cloned(std::move(parameters_));
   for (const OptimizerView& view : view_optimizers(state)) {
     for (const auto& [name, parameter] : view.parameters) {
-      optimizer_states_.emplace_back(fmt::format("{}.{}", manifest_["optimizers"].size(), name),
-                                     copy_state(*view.optimizer, parameter));
+      const std::string prefix = fmt::format("{}.{}", manifest["optimizers"].size(), name);
+      std::ranges::move(shares_of(*view.optimizer, parameter, prefix),
+                        std::back_inserter(files[kOptimizerFile]));
     }
-    manifest_["optimizers"].push_back(view.entry);
+    manifest["optimizers"].push_back(view.entry);
   }
   for (auto* scheduler : state.schedulers)
-    manifest_["schedulers"].push_back({{"steps", SchedulerAccess::count(*scheduler)}});
+    manifest["schedulers"].push_back({{"steps", SchedulerAccess::count(*scheduler)}});
   if (state.loader) {
     const LoaderPosition at = state.loader->position();
-    manifest_["loader"] = {{"samples", state.loader->samples()},
-                           {"seed", std::to_string(at.seed)},
-                           {"epoch", at.epoch},
-                           {"consumed", at.consumed}};
+    manifest["loader"] = {{"samples", state.loader->samples()},
+                          {"seed", std::to_string(at.seed)},
+                          {"epoch", at.epoch},
+                          {"consumed", at.consumed}};
   }
-  own_.emplace_back(kRandomName, at::detail::getDefaultCPUGenerator().get_state());
-  for (size_t i = 0; i < state.meters.size(); ++i)
-    own_.emplace_back(meter_name(i), state.meters[i]->sums().clone());
-  for (const auto& [name, value] : state.values) values_.emplace_back(name, view_of(value).clone());
+  const auto add_row = [&](const std::string& name, const at::Tensor& row) {
+    const int64_t length = row.numel();
+    files[kRanksFile].push_back({name, {{group.size(), length}, {length, 1}, group.rank() * length}, row});
+  };
+  add_row(kRandomName, at::detail::getDefaultCPUGenerator().get_state());
+  for (size_t i = 0; i < state.meters.size(); ++i) add_row(meter_name(i), state.meters[i]->sums());
+  if (group.rank() > 0) return;
+  for (const auto& [name, value] : state.values)
+    files[kValuesFile].push_back(Share::of(name, view_of(value)));
 }
 
-Contents Snapshot::gather(const Group& group) && {
-  parallel::require_same_parameters(group, parameters_);
-  Contents contents{std::move(manifest_),
-                    {{kModelFile, std::move(parameters_)}, {kValuesFile, std::move(values_)}}};
-  contents.manifest["ranks"] = group.size();
-  std::ranges::move(buffers_, std::back_inserter(contents.files[kModelFile]));
-  NamedTensors& optimizers = contents.files[kOptimizerFile];
-  for (auto& [prefix, copy] : optimizer_states_) {
-    for (const auto& [field, tensor] : std::exchange(copy, {}).gather(group))
-      optimizers.emplace_back(fmt::format("{}.{}", prefix, field), tensor);
+void Snapshot::copy() {
+  for (auto& [file, shares] : files) {
+    for (Share& share : shares) share.values = share.values.clone();
   }
-  for (const auto& [name, row] : own_) {
-    const at::Tensor rows = row.new_empty({group.rank() == 0 ? group.size() : 0, row.numel()});
-    group.gather(rows.unbind(), row);
-    contents.files[kRanksFile].emplace_back(name, rows);
-  }
-  return contents;
 }
 
 std::function<void()> plan_restore(const Contents& contents, TrainingState& state, const Group& group) {
   const json& manifest = contents.manifest;
   require_identity(manifest.at("identity").get<Metadata>(), state.identity);
-  Steps steps = {plan_load(state.model, contents.files.at(kModelFile))};
-  plan_optimizers(contents, state, steps);
+  Steps steps = {
+      plan_load(without_prefix(state.model.state()), without_prefix(contents.files.at(kModelFile)), group)};
+  plan_optimizers(contents, state, group, steps);
   require_equal("number of schedulers", manifest.at("schedulers").size(), state.schedulers.size());
   for (size_t i = 0; i < state.schedulers.size(); ++i) {
     steps.emplace_back(

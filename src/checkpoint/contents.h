@@ -7,11 +7,11 @@
 
 namespace lockstep::checkpoint {
 
-/// A checkpoint in memory, as docs/checkpoints.md describes it.
+/// A checkpoint that is open for reading, as docs/checkpoints.md describes it.
 struct Contents {
   nlohmann::json manifest = nlohmann::json::object();
-  /// By file name.
-  std::map<std::string, NamedTensors> files;
+  /// By file name. Only rank 0 can read the values of the model and the optimizer.
+  std::map<std::string, LazyTensors> files;
 };
 
 /// The files of every checkpoint, beside its manifest.
@@ -20,25 +20,24 @@ inline constexpr const char* kOptimizerFile = "optimizer.safetensors";
 inline constexpr const char* kRanksFile = "ranks.safetensors";
 inline constexpr const char* kValuesFile = "values.safetensors";
 
-/// One rank's part of the state at one moment, which later training cannot change.
-class Snapshot {
- public:
-  /// Never communicates.
-  Snapshot(const TrainingState& state, int64_t step);
+/// One rank's part of a checkpoint.
+struct Snapshot {
+  /// Its tensors are views of the state. Never communicates.
+  Snapshot(const TrainingState& state, int64_t step, const Group& group);
 
-  /// The whole checkpoint, on rank 0. Throws if the ranks' parameters differ. Collective.
-  Contents gather(const Group& group) &&;
+  /// Makes them copies, which later training cannot change.
+  void copy();
 
- private:
-  nlohmann::json manifest_;
-  NamedTensors parameters_, buffers_, own_, values_;
-  std::vector<std::pair<std::string, StateCopy>> optimizer_states_;
+  nlohmann::json manifest;
+  /// By file name.
+  std::map<std::string, std::vector<Share>> files;
 };
 
 /// Throws an InputError for a state that no checkpoint can hold.
 void check_savable(const TrainingState& state);
 
-/// Throws an InputError that says why, if `contents` does not fit `state`. The result changes the state.
+/// Throws an InputError that says why, if `contents` does not fit `state`. The result changes the state, and
+/// is collective.
 std::function<void()> plan_restore(const Contents& contents, TrainingState& state, const Group& group);
 
 }  // namespace lockstep::checkpoint

@@ -3,6 +3,7 @@
 #include <torch/optim.h>
 
 #include "optim/update.h"
+#include "parallel/replica.h"
 
 namespace lockstep::checkpoint {
 namespace {
@@ -79,48 +80,33 @@ const Algorithm& find_algorithm(const stock::Optimizer& optimizer) {
 
 std::string algorithm_of(const stock::Optimizer& optimizer) { return find_algorithm(optimizer).name; }
 
-StateCopy copy_state(stock::Optimizer& optimizer, const at::Tensor& parameter) {
+std::vector<Share> shares_of(stock::Optimizer& optimizer, const at::Tensor& parameter,
+                             const std::string& prefix) {
   const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
-  if (found == optimizer.state().end()) return {};
+  const parallel::Piece place = parallel::place_of(parameter);
+  const bool is_whole = parameter.sizes() == at::IntArrayRef(place.sizes);
+  if (found == optimizer.state().end() || place.borrowed || (!is_whole && parameter.numel() == 0)) return {};
   const Algorithm& algorithm = find_algorithm(optimizer);
-  StateCopy copy;
+  std::vector<Share> shares;
+  const auto add = [&](const std::string& field, const at::Tensor& tensor) -> Share& {
+    return shares.emplace_back(Share::of(prefix + '.' + field, tensor));
+  };
   if (const auto* own = dynamic_cast<const optim::SliceState*>(found->second.get())) {
-    copy.fields[kStep] = at::scalar_tensor(own->step, at::kLong);
-    if (own->shared_with) copy.sharded = {at::DimVector(parameter.sizes()), own->strides};
+    add(kStep, at::scalar_tensor(own->step, at::kLong));
     for (size_t i = 0; i < own->moments.size(); ++i) {
-      const at::Tensor range = own->moments[i].clone();
-      copy.fields[algorithm.moments.at(i)] =
-          copy.sharded ? range : range.as_strided(parameter.sizes(), own->strides);
+      add(algorithm.moments.at(i), own->moments[i]).place = {
+          place.sizes, is_whole ? own->strides : place.strides, place.begin + own->begin};
     }
-    return copy;
+    return shares;
   }
   const Members members = algorithm.members(found->second);
-  if (members.step != nullptr) copy.fields[kStep] = at::scalar_tensor(*members.step, at::kLong);
+  if (members.step != nullptr) add(kStep, at::scalar_tensor(*members.step, at::kLong));
   for (const auto& [name, tensor] : members.tensors) {
-    if (tensor->defined()) copy.fields[name] = tensor->is_sparse() ? tensor->to_dense() : tensor->clone();
+    if (!tensor->defined()) continue;
+    Share& share = add(name, tensor->to_dense());
+    if (!is_whole) share.place = place;
   }
-  return copy;
-}
-
-// Ranks hold the ranges of a parameter's memory in their own order.
-Fields StateCopy::gather(const Group& group) const {
-  if (!sharded) return fields;
-  Fields whole = fields;
-  for (auto& [name, field] : whole) {
-    if (name == kStep) continue;
-    std::vector<int64_t> lengths(group.size());
-    const at::Tensor table = at::from_blob(lengths.data(), {group.size()}, at::kLong);
-    group.all_gather(table, at::full({1}, field.numel(), at::kLong));
-    const auto total = table.sum().item<int64_t>();
-    if (total != c10::multiply_integers(sharded->sizes)) {
-      throw InputError(
-          "the optimizer's state is sharded over other ranks: give the Checkpointer the TrainStep's group");
-    }
-    const at::Tensor flat = field.new_empty({group.rank() == 0 ? total : 0});
-    group.gather(group.rank() == 0 ? flat.split_with_sizes(lengths) : Group::Tensors(), field);
-    if (group.rank() == 0) field = flat.as_strided(sharded->sizes, sharded->strides);
-  }
-  return whole;
+  return shares;
 }
 
 void set_state(stock::Optimizer& optimizer, const at::Tensor& parameter, const Fields& fields) {
@@ -133,7 +119,14 @@ void set_state(stock::Optimizer& optimizer, const at::Tensor& parameter, const F
     for (const std::string& name : algorithm.moments) {
       if (fields.contains(name)) state.moments.push_back(fields.at(name));
     }
-    return own->set_state(parameter, state);
+    own->set_state(parameter, state);
+    // At once, so that no rank has the state of all parameters.
+    if (const auto* replica = parallel::Replica::of(parameter)) {
+      const parallel::Slot* slot = replica->slot_of(parameter);
+      if (slot != nullptr && slot->weight.defined())
+        optim::cut_state(*own, parameter, slot->weight, optim::slice_of(*slot, replica->group()));
+    }
+    return;
   }
   const Members members = algorithm.members(optimizer.state()[parameter.unsafeGetTensorImpl()]);
   if (members.step != nullptr) *members.step = step;

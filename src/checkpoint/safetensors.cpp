@@ -1,6 +1,8 @@
 // A safetensors file is the length of its header as a little-endian 64-bit number, the header in JSON, and
 // the tensors' contiguous bytes, end to end with no gap.
 
+#include "checkpoint/safetensors.h"
+
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
@@ -89,7 +91,8 @@ json read_header(std::istream& file, uint64_t file_bytes) {
   return json::parse(text);
 }
 
-NamedTensors read_tensors(std::istream& file, uint64_t file_bytes) {
+// Their offsets are from the start of the file.
+std::vector<Entry> read_entries(std::istream& file, uint64_t file_bytes) {
   const json header = read_header(file, file_bytes);
   std::vector<Entry> entries;
   for (const auto& [name, fields] : header.get_ref<const json::object_t&>()) {
@@ -103,22 +106,16 @@ NamedTensors read_tensors(std::istream& file, uint64_t file_bytes) {
   if (const uint64_t held = file_bytes - file.tellg(); held != end) {
     throw InputError(fmt::format("its header claims {} bytes of tensors, but it holds {}", end, held));
   }
-
-  NamedTensors tensors;
-  for (const Entry& entry : entries) {
-    const at::Tensor& tensor = tensors.emplace_back(entry.name, at::empty(entry.shape, entry.type)).second;
-    read(file, tensor.data_ptr(), tensor.nbytes());
-  }
-  std::ranges::sort(tensors, {}, &NamedTensors::value_type::first);
-  return tensors;
+  for (Entry& entry : entries) entry.begin += file.tellg();
+  return entries;
 }
 
 auto read_file(const std::filesystem::path& path, const auto& reader) {
   std::error_code error;
   const uint64_t bytes = std::filesystem::file_size(path, error);
   if (error) throw InputError(fmt::format("cannot read {}: {}", path.string(), error.message()));
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw InputError(fmt::format("cannot read {}: {}", path.string(), std::strerror(errno)));
+  const auto file = std::make_shared<std::ifstream>(path, std::ios::binary);
+  if (!*file) throw InputError(fmt::format("cannot read {}: {}", path.string(), std::strerror(errno)));
   const auto damaged = [&](std::string_view why) {
     return InputError(fmt::format("{} is not a sound safetensors file: {}", path.string(), why));
   };
@@ -133,17 +130,17 @@ auto read_file(const std::filesystem::path& path, const auto& reader) {
 
 }  // namespace
 
-void write_safetensors(const std::filesystem::path& path, const NamedTensors& tensors,
-                       const Metadata& metadata) {
+void checkpoint::write_lazily(const std::filesystem::path& path, const LazyTensors& tensors,
+                              const Metadata& metadata) {
   // Wider types first, so that every tensor is aligned.
-  NamedTensors sorted = tensors;
-  std::ranges::sort(sorted, {}, [](const auto& item) {
-    return std::pair(-item.second.element_size(), std::string_view(item.first));
-  });
+  std::vector<std::pair<std::string, Lazy>> sorted(tensors.begin(), tensors.end());
+  std::ranges::stable_sort(sorted, std::greater(),
+                           [](const auto& item) { return item.second.form.element_size(); });
   json header = {{kMetadata, metadata}};
   header[kMetadata]["format"] = "pt";
   uint64_t offset = 0;
-  for (const auto& [name, tensor] : sorted) {
+  for (const auto& [name, lazy] : sorted) {
+    const at::Tensor& tensor = lazy.form;
     const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &TypeName::type);
     if (type == std::end(kTypes) || tensor.layout() != at::kStrided) {
       throw InputError(fmt::format("safetensors cannot hold {}, a {}", name, tensor.toString()));
@@ -161,18 +158,54 @@ void write_safetensors(const std::filesystem::path& path, const NamedTensors& te
   checkpoint::AtomicFile file(path);
   file.write({reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes});
   file.write(text);
-  for (const auto& [name, tensor] : sorted) {
-    const at::Tensor plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
+  for (const auto& [name, lazy] : sorted) {
+    const at::Tensor plain = lazy.values().detach().cpu().resolve_conj().resolve_neg().contiguous();
     file.write({static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()});
   }
   file.commit();
 }
 
-NamedTensors read_safetensors(const std::filesystem::path& path) { return read_file(path, read_tensors); }
+checkpoint::LazyTensors checkpoint::read_lazily(const std::filesystem::path& path) {
+  return read_file(path, [&](const std::shared_ptr<std::ifstream>& file, uint64_t bytes) {
+    LazyTensors tensors;
+    for (const Entry& entry : read_entries(*file, bytes)) {
+      tensors[entry.name] = {
+          at::empty(entry.shape, at::device(at::kMeta).dtype(entry.type)), [file, path, entry] {
+            at::Tensor tensor = at::empty(entry.shape, entry.type);
+            if (file->seekg(entry.begin).read(static_cast<char*>(tensor.data_ptr()), tensor.nbytes()))
+              return tensor;
+            throw Error(fmt::format("cannot read {} from {}", entry.name, path.string()));
+          }};
+    }
+    return tensors;
+  });
+}
+
+void write_safetensors(const std::filesystem::path& path, const NamedTensors& tensors,
+                       const Metadata& metadata) {
+  checkpoint::LazyTensors lazy;
+  for (const auto& [name, tensor] : tensors) {
+    if (!lazy.emplace(name, checkpoint::Lazy::of(tensor)).second)
+      throw InputError(fmt::format("cannot save a second tensor named {}", name));
+  }
+  checkpoint::write_lazily(path, lazy, metadata);
+}
+
+NamedTensors read_safetensors(const std::filesystem::path& path) {
+  NamedTensors tensors;
+  for (const auto& [name, lazy] : checkpoint::read_lazily(path)) tensors.emplace_back(name, lazy.values());
+  return tensors;
+}
+
+NamedTensors read_shapes(const std::filesystem::path& path) {
+  NamedTensors tensors;
+  for (const auto& [name, lazy] : checkpoint::read_lazily(path)) tensors.emplace_back(name, lazy.form);
+  return tensors;
+}
 
 Metadata read_metadata(const std::filesystem::path& path) {
-  return read_file(path, [](std::istream& file, uint64_t bytes) {
-    json header = read_header(file, bytes);
+  return read_file(path, [](const std::shared_ptr<std::ifstream>& file, uint64_t bytes) {
+    json header = read_header(*file, bytes);
     auto metadata = header[kMetadata].is_null() ? Metadata() : header[kMetadata].get<Metadata>();
     metadata.erase("format");
     return metadata;

@@ -42,6 +42,12 @@ LoaderPosition start_of_next_epoch(const DistributedSampler& sampler) {
 
 thread_local std::weak_ptr<BatchMark> latest_mark;
 
+SamplerOptions with_one_seed(const Group& group, SamplerOptions options) {
+  options.seed = options.seed.value_or(at::detail::getDefaultCPUGenerator().current_seed());
+  group.broadcast(at::from_blob(&*options.seed, {1}, at::kLong));
+  return options;
+}
+
 }  // namespace
 
 std::optional<BatchMark> latest_batch() {
@@ -76,8 +82,7 @@ DistributedSampler::DistributedSampler(const Group& group, int64_t size, Sampler
     throw InputError(
         fmt::format("batch_size is {}, but must be 1 to {}", options_.batch_size, kMostBatchSize));
   }
-  options_.seed = options_.seed.value_or(at::detail::getDefaultCPUGenerator().current_seed());
-  group.broadcast(at::from_blob(&*options_.seed, {1}, at::kLong));
+  options_ = with_one_seed(group, std::move(options_));
   set_epoch(0);
   const size_t checksum = std::hash<std::string_view>()(
       {reinterpret_cast<const char*>(order_.data()), order_.size() * sizeof(int64_t)});
@@ -164,6 +169,9 @@ struct Loader::Ahead {
     return batches.extract(step).mapped().get();
   }
 };
+
+Loader::Loader(const Mesh& mesh, data::Dataset dataset, SamplerOptions options)
+    : Loader(mesh.data(), std::move(dataset), with_one_seed(mesh.world(), std::move(options))) {}
 
 Loader::Loader(const Group& group, data::Dataset dataset, SamplerOptions options) {
   auto sampler = std::make_shared<DistributedSampler>(group, dataset.size(), std::move(options));

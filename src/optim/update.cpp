@@ -8,7 +8,6 @@
 #include <unordered_set>
 
 #include "kernels/update.h"
-#include "parallel/buckets.h"
 
 namespace lockstep::optim {
 namespace {
@@ -86,31 +85,6 @@ const GroupOptions::Value& options_of(const torch::optim::OptimizerParamGroup& g
   return options->value;
 }
 
-SliceState& state_for(Optimizer& optimizer, const at::Tensor& parameter, const at::Tensor& weights,
-                      const Slice& slice) {
-  SliceState* state = find_state(optimizer, parameter);
-  if (state != nullptr && state->begin == slice.begin && state->size == slice.size &&
-      weights.strides() == at::IntArrayRef(state->strides) &&
-      state->shared_with.has_value() == (slice.shared_with != nullptr)) {
-    return *state;
-  }
-  require_whole(state);
-  const ParameterState whole = optimizer.state_of(parameter);
-  auto cut = std::make_unique<SliceState>();
-  cut->step = whole.step;
-  cut->begin = slice.begin;
-  cut->size = slice.size;
-  cut->strides = at::DimVector(weights.strides());
-  if (slice.shared_with != nullptr) cut->shared_with = *slice.shared_with;
-  for (const at::Tensor& moment : whole.moments) {
-    const at::Tensor ordered = moment.new_empty_strided(weights.sizes(), weights.strides()).copy_(moment);
-    cut->moments.push_back(ordered.as_strided({slice.size}, {1}, slice.begin).clone());
-  }
-  state = cut.get();
-  optimizer.state()[parameter.unsafeGetTensorImpl()] = std::move(cut);
-  return *state;
-}
-
 // at::parallel_for is serial in code that is compiled without OpenMP, but TensorIterator's loop is LibTorch's
 // own.
 void run_on_all_threads(const kernels::Update& job, int64_t count) {
@@ -182,8 +156,43 @@ uint32_t fingerprint(const Optimizer& optimizer) {
   return hash ^ (hash >> 32);
 }
 
+Slice slice_of(const parallel::Slot& slot, const Group& group) {
+  const auto within_slot = [&](int64_t element) {
+    return std::clamp<int64_t>(element - slot.offset, 0, slot.weight.numel());
+  };
+  const int64_t begin = within_slot(slot.bucket->shard_begin);
+  return {.begin = begin,
+          .size = within_slot(slot.bucket->shard_begin + slot.bucket->shard_size) - begin,
+          .shared_with = group.size() > 1 ? &group : nullptr};
+}
+
+SliceState& cut_state(Optimizer& optimizer, const at::Tensor& parameter, const at::Tensor& weights,
+                      const Slice& slice) {
+  SliceState* state = find_state(optimizer, parameter);
+  if (state != nullptr && state->begin == slice.begin && state->size == slice.size &&
+      weights.strides() == at::IntArrayRef(state->strides) &&
+      state->shared_with.has_value() == (slice.shared_with != nullptr)) {
+    return *state;
+  }
+  require_whole(state);
+  const ParameterState whole = optimizer.state_of(parameter);
+  auto cut = std::make_unique<SliceState>();
+  cut->step = whole.step;
+  cut->begin = slice.begin;
+  cut->size = slice.size;
+  cut->strides = at::DimVector(weights.strides());
+  if (slice.shared_with != nullptr) cut->shared_with = *slice.shared_with;
+  for (const at::Tensor& moment : whole.moments) {
+    const at::Tensor ordered = moment.new_empty_strided(weights.sizes(), weights.strides()).copy_(moment);
+    cut->moments.push_back(ordered.as_strided({slice.size}, {1}, slice.begin).clone());
+  }
+  state = cut.get();
+  optimizer.state()[parameter.unsafeGetTensorImpl()] = std::move(cut);
+  return *state;
+}
+
 void update(Optimizer& optimizer, const Member& member, const at::Tensor& weights, const Slice& slice) {
-  SliceState& state = state_for(optimizer, member.parameter, weights, slice);
+  SliceState& state = cut_state(optimizer, member.parameter, weights, slice);
   ++state.step;
   kernels::Update job =
       std::visit([&](const auto& options) { return plan(options, state); }, *member.options);

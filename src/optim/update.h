@@ -3,8 +3,8 @@
 #include <optional>
 #include <span>
 
-#include "lockstep/group.h"
 #include "lockstep/optim.h"
+#include "parallel/buckets.h"
 
 namespace lockstep::optim {
 
@@ -51,6 +51,13 @@ struct Slice {
   /// The ranks that update the other ranges, if there are any.
   const Group* shared_with = nullptr;
 };
+
+/// The range of a slot that lies in this rank's shard of its bucket.
+Slice slice_of(const parallel::Slot& slot, const Group& group);
+
+/// Cuts whole state down to a slice of `weights`, which holds the parameter's values densely.
+SliceState& cut_state(Optimizer& optimizer, const at::Tensor& parameter, const at::Tensor& weights,
+                      const Slice& slice);
 
 /// Takes one step on a slice of `weights`, which holds the member's values densely. The slice may be empty.
 /// Whole state is cut down to the slice.

@@ -1,2 +1,2 @@
-target_sources(lockstep PRIVATE buckets.cpp buffers.cpp comm_hook.cpp data_parallel.cpp ddp.cpp model.cpp replica.cpp
-                               roll_call.cpp stranger_watch.cpp sync_batch_norm.cpp)
+file(GLOB parallel_sources CONFIGURE_DEPENDS *.cpp)
+target_sources(lockstep PRIVATE ${parallel_sources})

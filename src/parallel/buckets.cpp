@@ -10,9 +10,6 @@
 namespace lockstep::parallel {
 namespace {
 
-// Slots and shards start on cache lines, so that no two ranks write to one.
-constexpr int64_t kLineBytes = 64;
-
 bool same_view(const at::Tensor& a, const at::Tensor& b) {
   return a.layout() == at::kStrided && replay::is_same(a.storage(), b.storage()) &&
          a.storage_offset() == b.storage_offset() && a.strides() == b.strides();
@@ -68,17 +65,23 @@ void Buckets::add(const NamedTensors& parameters) {
   for (const auto& [bucket, elements] : filling) allocate(*bucket, elements);
 }
 
+const Bucket& Buckets::add(const at::Tensor& weights, std::vector<Slot> slots) {
+  buckets_.push_back({.index = buckets_.size(), .slots = std::move(slots), .weights = weights});
+  Bucket& bucket = buckets_.back();
+  for (Slot& slot : bucket.slots) slot.bucket = &bucket;
+  allocate(bucket, weights.numel());
+  return bucket;
+}
+
 void Buckets::allocate(Bucket& bucket, int64_t elements) {
   const at::Tensor& like = bucket.slots[0].parameter;
   const int64_t line = kLineBytes / like.element_size();
   const int64_t padded = round_up(std::max<int64_t>(elements, 1), line * group_.size());
   bucket.shard_size = padded / group_.size();
   bucket.shard_begin = bucket.shard_size * group_.rank();
-  // A group of one has nobody to share with, and its process may yet fork ranks, which must get copies.
-  const bool alone = group_.size() == 1;
   const auto make = [&](at::Tensor& flat, std::vector<at::Tensor>& peers) {
-    flat = alone ? at::zeros({padded}, like.options()) : group_.shared_zeros({padded}, like.options());
-    peers = alone ? std::vector{flat} : group_.peer_views(flat);
+    if (!flat.defined()) flat = addressable_zeros(group_, padded, like.options());
+    peers = group_.size() == 1 ? std::vector{flat} : group_.peer_views(flat);
   };
   make(bucket.gradients, bucket.peer_gradients);
   if (options_.hold_weights) make(bucket.weights, bucket.peer_weights);
@@ -89,6 +92,11 @@ void Buckets::allocate(Bucket& bucket, int64_t elements) {
     slot.hold_weight();
     slots_.push_back(&slot);
   }
+}
+
+// A group of one has nobody to share with, and its process may yet fork ranks, which must get copies.
+at::Tensor addressable_zeros(const Group& group, int64_t size, const at::TensorOptions& options) {
+  return group.size() == 1 ? at::zeros({size}, options) : group.shared_zeros({size}, options);
 }
 
 at::DimVector dense_strides(const at::Tensor& tensor) {

@@ -8,6 +8,9 @@
 
 namespace lockstep::parallel {
 
+/// Slots and shards start on cache lines, so that no two ranks write to one.
+inline constexpr int64_t kLineBytes = 64;
+
 struct Bucket;
 
 /// A parameter's place in a bucket. Its views have the parameter's sizes and strides.
@@ -58,7 +61,11 @@ class Buckets {
 
   /// Gives slots to `parameters`, last first: roughly the order in which backward reaches them. Collective.
   void add(const NamedTensors& parameters);
+  /// The same for parameters that lie in `weights` already, whose size must divide evenly. Collective.
+  const Bucket& add(const at::Tensor& weights, std::vector<Slot> slots);
 
+  /// The ranks that have the same buckets.
+  const Group& group() const { return group_; }
   const std::deque<Bucket>& all() const { return buckets_; }
   const std::vector<Slot*>& slots() const { return slots_; }
 
@@ -70,6 +77,9 @@ class Buckets {
   std::deque<Bucket> buckets_;
   std::vector<Slot*> slots_;
 };
+
+/// One-dimensional zeros that the group's ranks on this host can address. Collective.
+at::Tensor addressable_zeros(const Group& group, int64_t size, const at::TensorOptions& options);
 
 /// The strides of `tensor` if its elements fill a block of memory, and else contiguous ones.
 at::DimVector dense_strides(const at::Tensor& tensor);

@@ -14,6 +14,8 @@
 
 #include <future>
 
+#include "replay/pause.h"
+
 namespace lockstep {
 namespace {
 
@@ -123,6 +125,7 @@ struct Joined : torch::autograd::Function<Joined> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& upstream) {
+    const replay::Pause pause;
     context->get_saved_variables();  // throws if a weight has changed since, as for a plain model
     auto gradients = c10::static_intrusive_pointer_cast<Pass>(context->saved_data["pass"].toCapsule())
                          ->backward(upstream[0]);
@@ -185,6 +188,7 @@ DataParallel::DataParallel(const Model& model, const std::vector<at::Device>& de
 }
 
 Tensor DataParallel::operator()(const Tensor& inputs) const {
+  const replay::Pause pause;  // the replicas' threads are not recorded
   if (inputs.dim() == 0)
     throw InputError("DataParallel needs inputs whose first dimension numbers the samples");
   const Model& model = impl_->model;

@@ -9,6 +9,7 @@
 
 #include <mutex>
 
+#include "parallel/piece.h"
 #include "parallel/replica.h"
 #include "parallel/roll_call.h"
 #include "parallel/stranger_watch.h"
@@ -156,7 +157,7 @@ class DistributedDataParallel::Reducer {
 
 DistributedDataParallel::DistributedDataParallel(const Group& group, const Model& model,
                                                  const DDPOptions& options)
-    : reducer_(std::make_shared<Reducer>(group, model, options)) {}
+    : reducer_((parallel::require_undivided(model), std::make_shared<Reducer>(group, model, options))) {}
 DistributedDataParallel::DistributedDataParallel(DistributedDataParallel&&) noexcept = default;
 DistributedDataParallel& DistributedDataParallel::operator=(DistributedDataParallel&&) noexcept = default;
 DistributedDataParallel::~DistributedDataParallel() = default;

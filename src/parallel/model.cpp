@@ -2,9 +2,13 @@
 
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
+#include <torch/nn/modules/container/sequential.h>
 
 #include "lockstep/agreement.h"
+#include "lockstep/fsdp.h"
 #include "lockstep/sync_batch_norm.h"
+#include "parallel/division.h"
+#include "parallel/piece.h"
 #include "parallel/replica.h"
 
 namespace lockstep {
@@ -22,12 +26,28 @@ NamedTensors defined(torch::OrderedDict<std::string, at::Tensor> tensors) {
   return result;
 }
 
-size_t checksum(const at::Tensor& tensor) {
-  const at::Tensor bytes = tensor.detach().cpu().contiguous();
-  return std::hash<std::string_view>()({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
+std::vector<Part> members_of(torch::nn::SequentialImpl& sequence) {
+  std::vector<Part> parts;
+  for (torch::nn::AnyModule& member : sequence) {
+    parts.emplace_back([&member](const at::Tensor& inputs) { return member.forward(inputs); },
+                       std::vector<Model>{member.ptr()});
+  }
+  return parts;
 }
 
 }  // namespace
+
+Part::Part(const Model& module) : Part(module.forward, {module}) {
+  if (!forward) throw InputError("a part needs a forward() from one tensor to one tensor");
+}
+
+Part::Part(Forward forward, const std::vector<Model>& modules, std::vector<at::Tensor> parameters)
+    : forward(std::move(forward)), parameters(std::move(parameters)) {
+  for (const Model& module : modules) {
+    for (const auto& [name, tensor] : module.parameters()) this->parameters.push_back(tensor);
+    for (const auto& [name, tensor] : module.buffers()) buffers.push_back(tensor);
+  }
+}
 
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets) {
   return at::cross_entropy_loss(logits, targets);
@@ -45,10 +65,16 @@ void Model::bind(const std::shared_ptr<Module>& module) {
   parameters = [module] { return defined(module->named_parameters()); };
   buffers = [module] { return defined(module->named_buffers()); };
   modules = [module] {
-    std::vector<Module*> parts;
-    module->apply([&](Module& part) { parts.push_back(&part); });
-    return parts;
+    std::vector<Module*> all;
+    module->apply([&](Module& each) {
+      all.push_back(&each);
+      if (const auto* unit = dynamic_cast<const UnitImpl*>(&each)) all.push_back(&unit->wrapped());
+    });
+    return all;
   };
+  // A class that derives from it may have another forward().
+  if (const Module& own = *module; typeid(own) == typeid(torch::nn::SequentialImpl))
+    parts = [module] { return members_of(*module->as<torch::nn::Sequential>()); };
   modes = [module] {
     std::vector<bool> training;
     module->apply([&](const Module& part) { training.push_back(part.is_training()); });
@@ -84,12 +110,18 @@ void parallel::require_same_parameters(const Group& group, const NamedTensors& p
   if (group.size() == 1) return;
   std::vector<std::string> facts;
   for (const auto& [name, tensor] : parameters) {
-    facts.push_back(fmt::format("{} with checksum {:016x}", name, checksum(tensor)));
+    facts.push_back(fmt::format("{} with checksum {:016x}", name, parallel::checksum(tensor)));
   }
   require_same(group, "a parameter", facts);
 }
 
 void synchronize(const Group& group, const Model& model) {
+  if (model.division) {
+    const Mesh& mesh = model.division->mesh();
+    parallel::require_same_parameters(mesh.replicas(), model.parameters());
+    return parallel::Buffers().broadcast(mesh.data(), model.buffers());
+  }
+  parallel::require_undivided(model);
   if (group.size() == 1) return;
   parallel::require_same_parameters(group, model.parameters());
   parallel::Buffers().broadcast(group, model.buffers());

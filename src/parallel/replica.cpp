@@ -1,12 +1,8 @@
 #include "parallel/replica.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <torch/csrc/autograd/function.h>
-#include <torch/utils.h>
 
-#include <map>
 #include <span>
 #include <unordered_set>
 
@@ -28,12 +24,6 @@ struct Hook : autograd::FunctionPostHook {
   const Replica* owner;
   std::function<void()> call;
 };
-
-InputError converted(const std::string& name) {
-  return InputError{fmt::format(
-      "parameter {} changed its dtype, device or size after the model was wrapped: convert the model first",
-      name)};
-}
 
 InputError changed(const std::string& name) {
   return InputError{
@@ -57,53 +47,7 @@ struct ConversionGuard : autograd::FunctionPreHook {
   const autograd::Node* accumulator;
 };
 
-std::vector<std::string> describe(const NamedTensors& tensors) {
-  std::vector<std::string> facts;
-  for (const auto& [name, tensor] : tensors) {
-    facts.push_back(fmt::format("{} of {}[{}]", name, c10::getDtypeNames(tensor.scalar_type()).first,
-                                fmt::join(tensor.sizes(), ", ")));
-    if (!tensor.is_contiguous())
-      facts.back() += fmt::format(" with strides {}", fmt::join(tensor.strides(), ", "));
-  }
-  return facts;
-}
-
-// Two tensors over one block of memory would come apart when their values move into a bucket.
-void refuse_aliases(const NamedTensors& parameters) {
-  std::map<const char*, const NamedTensors::value_type*> by_address;
-  const auto refuse = [](const auto& a, const auto& b) {
-    if (a.second.is_same(b.second)) return;
-    throw InputError(
-        fmt::format("parameters {} and {} share memory but are two tensors: to tie weights, use "
-                    "one tensor in both places",
-                    a.first, b.first));
-  };
-  for (const auto& item : parameters) {
-    if (item.second.numel() == 0 || !item.second.is_non_overlapping_and_dense()) continue;
-    refuse(*by_address.emplace(static_cast<const char*>(item.second.const_data_ptr()), &item).first->second,
-           item);
-  }
-  for (auto it = by_address.begin(); it != by_address.end() && std::next(it) != by_address.end(); ++it) {
-    if (it->first + it->second->second.nbytes() > std::next(it)->first)
-      refuse(*it->second, *std::next(it)->second);
-  }
-}
-
-// Rank 0 keeps its stream, so what it builds later is the same at any number of ranks. So does a rank that
-// has its own already, as after a resume.
-void separate_random_streams(const Group& group) {
-  const auto seed = static_cast<uint32_t>(at::detail::getDefaultCPUGenerator().current_seed());
-  const auto seeds = group.all_gather_strings(std::to_string(seed));
-  if (std::ranges::find(seeds, seeds[group.rank()]) - seeds.begin() < group.rank())
-    branch_random_stream(group.rank());
-}
-
 }  // namespace
-
-void branch_random_stream(int rank) {
-  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;  // so that ranks differ in the low bits, which seed the CPU
-  torch::manual_seed(at::empty({}, at::kLong).random_().item<int64_t>() + kOdd * rank);
-}
 
 // A parameter's hook. Frozen parameters have one too, which fires once they are unfrozen.
 class Replica::Tracked {
@@ -122,7 +66,8 @@ class Replica::Tracked {
     }
     key_ = accumulator_->add_post_hook(
         std::make_unique<Hook>(&owner, [&owner, parameter] { owner.listener_(parameter); }));
-    autograd::impl::add_hook(parameter, std::make_unique<ConversionGuard>(name, parameter));
+    // add_hook() would refuse a parameter that has a hook of the user's.
+    autograd::impl::hooks(parameter).push_back(std::make_unique<ConversionGuard>(name, parameter));
   }
   Tracked(const Tracked&) = delete;
   Tracked& operator=(const Tracked&) = delete;
@@ -142,11 +87,8 @@ class Replica::Tracked {
   uintptr_t key_ = 0;
 };
 
-Replica::Replica(Group group, Model model, BucketOptions options, Listener listener)
-    : group_(std::move(group)),
-      model_(std::move(model)),
-      listener_(std::move(listener)),
-      buckets_(group_, options) {
+Replica::Replica(const Group& group, Model model, BucketOptions options, Listener listener)
+    : Holder(group, std::move(model), {group, options}), listener_(std::move(listener)) {
   require_same(group_, "the model", describe(model_.state()));
   refresh();
   broadcast_buffers();
@@ -197,24 +139,13 @@ void Replica::refuse_strangers() const {
   }
 }
 
-void Replica::require_joinable() const {
-  if (!model_.communicates()) return;
-  throw InputError(
-      "join cannot stand in for a SyncBatchNorm: give a rank that has run out empty batches instead");
-}
-
 void Replica::adopt(const NamedTensors& parameters) {
   // With the frozen ones marked, ranks cannot disagree on whether any parameter needs a slot.
-  std::vector<std::string> facts = describe(parameters);
-  std::unordered_set<const void*> present;
-  for (size_t i = 0; i < facts.size(); ++i) {
-    const at::Tensor& parameter = parameters[i].second;
-    if (!parameter.requires_grad()) facts[i] += ", frozen";
-    if (!present.insert(parameter.unsafeGetTensorImpl()).second) facts[i] += ", tied";
-  }
-  require_same(group_, "the model", facts);
+  require_same(group_, "the model", describe_parameters(parameters));
   refuse_aliases(parameters);
 
+  std::unordered_set<const void*> present;
+  for (const auto& [name, parameter] : parameters) present.insert(parameter.unsafeGetTensorImpl());
   std::erase_if(tracked_, [&](const auto& item) { return !present.contains(item.first); });
   for (const auto& [name, parameter] : parameters) {
     if (knows(parameter)) continue;
@@ -235,17 +166,6 @@ void Replica::give_slots(const NamedTensors& parameters) {
 const Slot* Replica::slot_of(const at::Tensor& parameter) const {
   const auto found = tracked_.find(parameter.unsafeGetTensorImpl());
   return found == tracked_.end() ? nullptr : found->second->slot;
-}
-
-void Replica::drop_gradients() const {
-  for (const Slot* slot : buckets_.slots()) slot->expose(false);
-}
-
-void Replica::reject_step(const std::string& what) const {
-  drop_gradients();
-  buffers_.heal();
-  throw NonFiniteError(
-      what + " is not finite, so no weight was changed: check the data, or lower the learning rate");
 }
 
 }  // namespace lockstep::parallel

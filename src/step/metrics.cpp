@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "lockstep/loader.h"
+#include "parallel/division.h"
 
 namespace lockstep {
 
@@ -33,17 +34,18 @@ Metrics evaluate(const Group& group, const Model& model, const data::Dataset& da
   if (!model.forward)
     throw InputError("evaluate needs a forward() from one tensor to one tensor: use a Meter");
   synchronize(group, model);
-  const Loader loader(group, dataset, {.batch_size = options.batch_size, .shuffle = false});
+  const Loader loader(model.division ? model.division->mesh().data() : group, dataset,
+                      {.batch_size = options.batch_size, .shuffle = false});
   const at::NoGradGuard no_grad;
   Meter meter;
   model.in_eval_mode([&] {
     for (const auto& [inputs, targets] : loader) {
-      if (inputs.size(0) == 0) continue;
+      if (inputs.size(0) == 0 && !model.division) continue;
       const at::Tensor outputs = model.forward(inputs);
-      meter.add(loss(outputs, targets), outputs, targets);
+      if (outputs.defined()) meter.add(loss(outputs, targets), outputs, targets);
     }
   });
-  return meter.total(group);
+  return meter.total(model.division ? model.division->mesh().world() : group);
 }
 
 }  // namespace lockstep

@@ -61,17 +61,38 @@ Passes::Results Passes::run(const parallel::Replica& replica, int64_t count, con
   return results;
 }
 
-Passes::Results Passes::run_code(const Forward& forward) {
+Passes::Results Passes::run(const parallel::Division& division, int64_t count, const Forward& forward) {
+  *count_.mutable_data_ptr<double>() = static_cast<double>(count);
+  Results results = {at::zeros({})};
+  play([&] {
+    division.pass([&] {
+      if (forward) results = run_code(forward, &division);
+    });
+  });
+  return results;
+}
+
+Passes::Results Passes::run(const parallel::Division& division, const at::Tensor& inputs,
+                            const at::Tensor& targets, const Loss& loss) {
+  const at::AutoGradMode with_grad(true);
+  in_backward_ = true;
+  const auto leave = c10::make_scope_exit([&] { in_backward_ = false; });
+  Results results;
+  play([&] { results = parallel::train(division, inputs, targets, loss, autocast_); });
+  return results;
+}
+
+Passes::Results Passes::run_code(const Forward& forward, const parallel::Division* division) {
   reached_backward_ = false;
   const at::AutoGradMode with_grad(true);
   Results results = autocast_ ? (Autocast(autocast_), forward()) : forward();
   if (results.empty() || !results[0].defined()) throw InputError("the step's function gave no loss");
   const at::Tensor& loss = results[0];
-  if (loss.numel() != 1)
-    throw InputError(c10::str("the loss must be one number, not of shape ", loss.sizes()));
+  parallel::require_one_number(loss);
   in_backward_ = reached_backward_ = true;
   const auto leave = c10::make_scope_exit([&] { in_backward_ = false; });
-  loss.backward(count_.to(loss.options()).expand(loss.sizes()));
+  const at::Tensor seed = count_.to(loss.options()).expand(loss.sizes());
+  division != nullptr ? division->backward(loss, seed) : loss.backward(seed);
   for (at::Tensor& result : results) result = result.defined() ? result.detach() : result;
   return results;
 }

@@ -2,6 +2,7 @@
 
 #include "lockstep/train_step.h"
 #include "parallel/replica.h"
+#include "parallel/stage_run.h"
 #include "replay/player.h"
 
 namespace lockstep::step {
@@ -19,6 +20,11 @@ class Passes {
   /// `batch` is all that `forward` takes apart from the model, or empty if that is not known.
   Results run(const parallel::Replica& replica, int64_t count, const Forward& forward,
               const std::vector<at::Tensor>& batch);
+  /// For a model that is only sharded. With no `forward`, this rank just serves the others.
+  Results run(const parallel::Division& division, int64_t count, const Forward& forward);
+  /// For a pipeline: the loss, and then the outputs of each micro-batch.
+  Results run(const parallel::Division& division, const at::Tensor& inputs, const at::Tensor& targets,
+              const Loss& loss);
   /// For the replica's listener.
   void on_gradient(const parallel::Replica& replica, const at::Tensor& parameter) const;
 
@@ -27,7 +33,8 @@ class Passes {
   const ReplayStatus& replay_status() const { return player_.status(); }
 
  private:
-  Results run_code(const Forward& forward);
+  Results run_code(const Forward& forward, const parallel::Division* division = nullptr);
+  void play(const std::function<void()>& body) { replay_ ? player_.run(body) : body(); }
 
   std::optional<at::ScalarType> autocast_;
   bool replay_;

@@ -20,52 +20,46 @@ std::vector<Byte*> addresses(at::TensorList flats, int64_t element) {
 
 }  // namespace
 
-void reduce_to_shards(const parallel::Replica& replica) {
-  for (const Bucket& bucket : replica.buckets().all()) reduce_to_shard(replica.group(), bucket);
+void reduce_to_shards(const parallel::Holder& holder) {
+  for (const Bucket& bucket : holder.buckets().all()) reduce_to_shard(holder.buckets().group(), bucket);
 }
 
-double norm_of_shards(const parallel::Replica& replica) {
+double squares_of_shards(const parallel::Holder& holder) {
   double squares = 0;
-  for (const Bucket& bucket : replica.buckets().all()) {
+  for (const Bucket& bucket : holder.buckets().all()) {
     squares += parallel::sum_of_squares(bucket.shard(bucket.gradients));
   }
-  replica.group().all_reduce(at::from_blob(&squares, {1}, at::kDouble));
-  return std::sqrt(squares);
+  holder.group().all_reduce(at::from_blob(&squares, {1}, at::kDouble));
+  return squares;
 }
 
-void update_shards(const parallel::Replica& replica, optim::Optimizer& optimizer,
+void update_shards(const parallel::Holder& holder, optim::Optimizer& optimizer,
                    const std::vector<optim::Member>& members, std::span<const double> users, double scale,
                    bool reduced) {
-  const Group& group = replica.group();
-  for (const Bucket& bucket : replica.buckets().all()) {
+  const Group& group = holder.buckets().group();
+  for (const Bucket& bucket : holder.buckets().all()) {
     if (!reduced && bucket.peer_weights.empty()) reduce_to_shard(group, bucket);
   }
 
   for (const optim::Member& member : members) {
-    const parallel::Slot* slot = replica.slot_of(member.parameter);
+    const parallel::Slot* slot = holder.slot_of(member.parameter);
     if (slot == nullptr || users[slot->index] == 0) continue;
     const Bucket& bucket = *slot->bucket;
-    const auto within_slot = [&](int64_t element) {
-      return std::clamp<int64_t>(element - slot->offset, 0, slot->weight.numel());
-    };
-    const int64_t begin = within_slot(bucket.shard_begin);
-    const int64_t end = within_slot(bucket.shard_begin + bucket.shard_size);
+    optim::Slice slice = optim::slice_of(*slot, group);
     const bool direct = !bucket.peer_weights.empty();
     const auto gradients = addresses<const std::byte>(
-        direct && !reduced ? at::TensorList(bucket.peer_gradients) : bucket.gradients, slot->offset + begin);
+        direct && !reduced ? at::TensorList(bucket.peer_gradients) : bucket.gradients,
+        slot->offset + slice.begin);
     const auto targets = addresses<std::byte>(direct ? at::TensorList(bucket.peer_weights) : bucket.weights,
-                                              slot->offset + begin);
-    optim::update(optimizer, member, slot->weight,
-                  {.begin = begin,
-                   .size = end - begin,
-                   .gradients = gradients,
-                   .scale = scale,
-                   .targets = targets,
-                   .shared_with = group.size() > 1 ? &group : nullptr});
+                                              slot->offset + slice.begin);
+    slice.gradients = gradients;
+    slice.scale = scale;
+    slice.targets = targets;
+    optim::update(optimizer, member, slot->weight, slice);
   }
 
   bool wrote_to_peers = false;
-  for (const Bucket& bucket : replica.buckets().all()) {
+  for (const Bucket& bucket : holder.buckets().all()) {
     if (bucket.peer_weights.empty()) group.all_gather(bucket.weights, bucket.shard(bucket.weights));
     wrote_to_peers |= !bucket.peer_weights.empty();
   }

@@ -8,6 +8,7 @@
 
 #include "step/passes.h"
 #include "step/sharded_update.h"
+#include "step/stages.h"
 
 namespace lockstep {
 namespace {
@@ -56,47 +57,52 @@ TrainStepOptions validated(const TrainStepOptions& options) {
 
 class TrainStep::Impl {
  public:
+  using Results = step::Passes::Results;
+
   Impl(const Group& group, const Model& model, torch::optim::Optimizer& optimizer, Loss loss,
        const TrainStepOptions& options)
       : passes(options),
         options_(validated(options)),
         optimizer_(optimizer),
         own_(dynamic_cast<optim::Optimizer*>(&optimizer)),
-        fused_(options.comm_hook ? nullptr : own_),
+        fused_(options.comm_hook || !options.shard_optimizer ? nullptr : own_),
         loss_(std::move(loss)),
-        replica_(group, model, {.bytes = options.bucket_bytes, .hold_weights = fused_ != nullptr},
-                 [this](const at::Tensor& parameter) { passes.on_gradient(replica_, parameter); }) {
+        model_(model),
+        division_(model.division.get()),
+        holder_(hold(group)) {
     if (own_ != nullptr) own_->gather_state();  // an earlier TrainStep may have cut it differently
     check_optimizer();
   }
 
   at::Tensor run(const at::Tensor& inputs, const at::Tensor& targets) {
-    if (!replica_.model().forward) {
+    if (!model_.forward) {
       throw InputError(
           "the model has no forward() from one tensor to one tensor: call step(count, mean_loss)");
     }
     const auto forward = [&] {
-      const at::Tensor result = replica_.model().forward(inputs);
-      return step::Passes::Results{loss_(result, targets), result};
+      const at::Tensor result = model_.forward(inputs);
+      return Results{loss_(result, targets), result};
     };
-    const step::Passes::Results results = run(inputs.size(0), forward, {inputs, targets});
-    if (results.size() > 1) outputs = results[1];
+    const Results results =
+        is_pipeline() ? call(inputs.size(0), [&] { return passes.run(*division_, inputs, targets, loss_); })
+                      : run(inputs.size(0), forward, {inputs, targets});
+    outputs_.assign(results.begin() + 1, results.end());
     return results[0];
   }
 
-  step::Passes::Results run(int64_t count, const step::Passes::Forward& forward,
-                            const std::vector<at::Tensor>& batch) {
+  Results run(int64_t count, const step::Passes::Forward& forward, const std::vector<at::Tensor>& batch) {
     if (count < 0) throw InputError(fmt::format("a batch cannot have {} samples", count));
-    replica_.refresh();
-    check_optimizer();
-    if (calls_ == 0) replica_.drop_gradients();
-    outputs = at::Tensor();
-    step::Passes::Results results = count == 0 && !replica_.model().communicates()
-                                        ? std::vector{at::zeros({})}
-                                        : accumulate(count, forward, batch);
-    replica_.accumulating = true;
-    if (++calls_ == options_.accumulate) flush();
-    return results;
+    if (is_pipeline()) throw InputError("a pipeline cuts the batch itself: call step(inputs, targets)");
+    const bool is_needed = count > 0 || model_.communicates();
+    return call(count, [&] {
+      if (division_ != nullptr) return passes.run(*division_, count, is_needed ? forward : nullptr);
+      return is_needed ? passes.run(*replica_, count, forward, batch) : Results{at::Tensor()};
+    });
+  }
+
+  const at::Tensor& outputs() {
+    if (outputs_.size() != 1) outputs_ = {parallel::joined(outputs_)};
+    return outputs_[0];
   }
 
   void flush() {
@@ -104,10 +110,10 @@ class TrainStep::Impl {
   }
 
   void join(const std::function<void()>& after_update) {
-    replica_.require_joinable();
+    holder_.require_joinable();
     while (true) {
       const bool own_batches = calls_ > 0;
-      if (!own_batches) replica_.drop_gradients();
+      if (!own_batches) holder_.drop_gradients();
       try {
         if (!update()) return;
       } catch (const NonFiniteError&) {
@@ -118,53 +124,100 @@ class TrainStep::Impl {
     }
   }
 
-  bool accumulating() const { return replica_.accumulating; }
+  bool accumulating() const { return holder_.accumulating; }
 
   step::Passes passes;
-  at::Tensor outputs;
   std::optional<double> grad_norm;
 
  private:
-  const Group& group() const { return replica_.group(); }
+  // The ranks of this stage.
+  const Group& group() const { return holder_.group(); }
+  const Group& stages() const { return division_->mesh().stages(); }
+  bool is_pipeline() const { return division_ != nullptr && division_->is_pipeline(); }
+
+  parallel::Holder& hold(const Group& all) {
+    if (division_ == nullptr) {
+      parallel::require_undivided(model_);
+    } else if (all.size() != division_->mesh().world().size()) {
+      throw InputError(fmt::format("the model is divided among {} ranks, but the TrainStep's group has {}",
+                                   division_->mesh().world().size(), all.size()));
+    } else if (parallel::Sharding* sharding = division_->sharding()) {
+      sharding->refresh();
+      sharding->broadcast_buffers();
+      return *sharding;
+    }
+    return replica_.emplace(
+        division_ != nullptr ? division_->mesh().data() : all,
+        division_ != nullptr ? division_->stage() : model_,
+        parallel::BucketOptions{.bytes = options_.bucket_bytes, .hold_weights = fused_ != nullptr},
+        [this](const at::Tensor& parameter) { passes.on_gradient(*replica_, parameter); });
+  }
+
+  Results call(int64_t count, const auto& run_passes) {
+    if (division_ != nullptr) division_->require_unchanged();
+    holder_.refresh();
+    check_optimizer();
+    if (calls_ == 0) holder_.drop_gradients();
+    outputs_.clear();
+    Results results;
+    try {
+      results = run_passes();
+    } catch (...) {
+      // Their sums may now hold a part of this one.
+      if (division_ != nullptr || passes.reached_backward()) forget_calls();
+      throw;
+    }
+    if (count == 0) results[0] = at::zeros({});  // the mean of nothing is not a number
+    samples_ += count;
+    loss_is_finite_ &= std::isfinite(results[0].item<double>());
+    holder_.accumulating = true;
+    if (++calls_ == options_.accumulate) flush();
+    return results;
+  }
 
   // Returns whether any rank had made calls.
   bool update() {
     const auto start_afresh = c10::make_scope_exit([&] { forget_calls(); });
     const at::NoGradGuard no_grad;
     const auto members = fused_ != nullptr ? optim::members_of(*fused_) : std::vector<optim::Member>();
+    if (is_pipeline()) step::sum_tied_gradients(*division_, holder_);
     Census census = take_census();
     const auto first_active = std::ranges::find(census.active(), 1) - census.active().begin();
     if (census.samples() == 0) return first_active < group().size();
 
     double scale = 1 / census.samples();
     const bool reduced = options_.max_grad_norm.has_value();
+    const Group& replicas = holder_.buckets().group();
     if (options_.comm_hook) {
-      for (const auto& bucket : replica_.buckets().all()) options_.comm_hook(group(), bucket.gradients);
-      scale *= group().size();
+      for (const auto& bucket : holder_.buckets().all()) options_.comm_hook(replicas, bucket.gradients);
+      scale *= replicas.size();
     } else if (fused_ == nullptr) {
-      for (const auto& bucket : replica_.buckets().all()) group().all_reduce(bucket.gradients);
+      for (const auto& bucket : holder_.buckets().all()) replicas.all_reduce(bucket.gradients);
     } else if (reduced) {
-      step::reduce_to_shards(replica_);
+      step::reduce_to_shards(holder_);
     }
     if (options_.max_grad_norm) {
-      grad_norm = scale * step::norm_of_shards(replica_);
+      double squares = step::squares_of_shards(holder_);
+      if (is_pipeline()) stages().all_reduce(at::from_blob(&squares, {1}, at::kDouble));
+      grad_norm = scale * std::sqrt(squares);
       scale *= std::min(1.0, *options_.max_grad_norm / (*grad_norm + 1e-6));  // as clip_grad_norm_ does
     }
     if (fused_ != nullptr) {
-      step::update_shards(replica_, *fused_, members, census.users(), scale, reduced);
+      step::update_shards(holder_, *fused_, members, census.users(), scale, reduced);
     } else {
-      for (const auto& bucket : replica_.buckets().all()) bucket.gradients.mul_(scale);
-      for (const auto* slot : replica_.buckets().slots()) slot->expose(census.users()[slot->index] > 0);
+      for (const auto& bucket : holder_.buckets().all()) bucket.gradients.mul_(scale);
+      for (const auto* slot : holder_.buckets().slots()) slot->expose(census.users()[slot->index] > 0);
       optimizer_.step();
     }
-    if (options_.broadcast_buffers) replica_.broadcast_buffers(first_active);
+    if (is_pipeline()) step::share_tied_weights(*division_, holder_);
+    if (options_.broadcast_buffers) holder_.broadcast_buffers(first_active);
     return true;
   }
 
   void check_optimizer() const {
     for (const auto& param_group : optimizer_.param_groups()) {
       for (const at::Tensor& parameter : param_group.params()) {
-        if (replica_.knows(parameter)) continue;
+        if (holder_.knows(parameter) || (is_pipeline() && parallel::piece_of(parameter) != nullptr)) continue;
         throw InputError(c10::str("the optimizer has a parameter of shape ", parameter.sizes(),
                                   " that is not in the model: register it, or if it was replaced, give the "
                                   "optimizer the new one in its place"));
@@ -172,24 +225,9 @@ class TrainStep::Impl {
     }
   }
 
-  step::Passes::Results accumulate(int64_t count, const step::Passes::Forward& forward,
-                                   const std::vector<at::Tensor>& batch) {
-    step::Passes::Results results;
-    try {
-      results = passes.run(replica_, count, forward, batch);
-    } catch (...) {
-      if (passes.reached_backward()) forget_calls();  // their sums now hold a part of this one
-      throw;
-    }
-    if (count == 0) results[0] = at::zeros({});  // the mean of nothing is not a number
-    samples_ += count;
-    loss_is_finite_ &= std::isfinite(results[0].item<double>());
-    return results;
-  }
-
   // Also the point after which ranks may read each other's gradients. Throws on every rank or on none.
   Census take_census() {
-    const auto& slots = replica_.buckets().slots();
+    const auto& slots = holder_.buckets().slots();
     Census census(slots.size(), group().size());
     for (const parallel::Slot* slot : slots) {
       slot->collect();
@@ -204,23 +242,38 @@ class TrainStep::Impl {
     census.samples() = static_cast<double>(samples_);
     census.sum_over(group());
 
-    if (census.fingerprint() != fingerprint * group().size()) {
+    bool options_differ = census.fingerprint() != fingerprint * group().size();
+    std::string not_finite = first_not_finite(census);
+    if (is_pipeline()) {
+      const std::string own = options_differ ? "differ" : fmt::to_string(fingerprint);
+      options_differ |= std::ranges::count(stages().all_gather_strings(own), own) != stages().size();
+      not_finite = step::first_of_stages(*division_, not_finite);
+    }
+    if (options_differ) {
       throw InputError(
           "the optimizer's learning rate or other options differ between ranks: step a scheduler on "
           "every rank, and with the same metric");
     }
-    for (int rank = 0; rank < group().size(); ++rank) {
-      if (census.bad_losses()[rank] != 0) replica_.reject_step(fmt::format("the loss on rank {}", rank));
-    }
-    for (const parallel::Slot* slot : slots) {
-      if (std::isnan(census.users()[slot->index])) replica_.reject_step("the gradient of " + slot->name);
-    }
+    if (!not_finite.empty()) holder_.reject_step(not_finite);
     return census;
   }
 
+  std::string first_not_finite(Census& census) const {
+    // Every stage knows the loss, but the last has computed it.
+    const int first = is_pipeline() ? (stages().size() - 1) * group().size() : 0;
+    for (int rank = 0; rank < group().size(); ++rank) {
+      if (census.bad_losses()[rank] != 0) return fmt::format("the loss on rank {}", first + rank);
+    }
+    for (const parallel::Slot* slot : holder_.buckets().slots()) {
+      if (std::isnan(census.users()[slot->index])) return "the gradient of " + slot->name;
+    }
+    return "";
+  }
+
   void forget_calls() {
-    replica_.drop_gradients();
-    replica_.accumulating = false;
+    holder_.drop_gradients();
+    holder_.accumulating = false;
+    if (division_ != nullptr && division_->sharding() != nullptr) division_->sharding()->forget_calls();
     calls_ = 0;
     samples_ = 0;
     loss_is_finite_ = true;
@@ -233,7 +286,13 @@ class TrainStep::Impl {
   // saving.
   optim::Optimizer* fused_;
   Loss loss_;
-  parallel::Replica replica_;
+  Model model_;
+  const parallel::Division* division_;
+  // The holder, unless the division has a sharding.
+  std::optional<parallel::Replica> replica_;
+  parallel::Holder& holder_;
+  // The last call's, by micro-batch until they are asked for.
+  std::vector<at::Tensor> outputs_;
   // Since the last update.
   int calls_ = 0;
   int64_t samples_ = 0;
@@ -263,7 +322,7 @@ std::vector<at::Tensor> TrainStep::operator()(int64_t count, const std::vector<a
 void TrainStep::flush() { impl_->flush(); }
 void TrainStep::join(const std::function<void()>& after_update) { impl_->join(after_update); }
 bool TrainStep::accumulating() const { return impl_->accumulating(); }
-const at::Tensor& TrainStep::outputs() const { return impl_->outputs; }
+const at::Tensor& TrainStep::outputs() const { return impl_->outputs(); }
 std::optional<double> TrainStep::grad_norm() const { return impl_->grad_norm; }
 const ReplayStatus& TrainStep::replay_status() const { return impl_->passes.replay_status(); }
 

@@ -8,6 +8,10 @@ OUTPUTS = {
     "06_ring": [f"length {n}: total {10 * n}" for n in (1, 7, 100_003)],
     "07_average_gradients": ["y = 3.00x + 2.00"] * 2,
     "08_ddp": ["y = 3.00x"] * 2,
+    "09_data_parallel": ["y = 3.00x + 2.00"],
+    "10_fully_sharded": ["loss 0.0, with 4160 of 16640 weights here"],
+    "11_model_parallel": ["4 of 4 right"] * 2,
+    "12_pipeline": ["stages of 4 and 2 parts, loss 0.0"],
 }
 
 

@@ -13,8 +13,8 @@ namespace {
 
 class Steps {
  public:
-  Steps(const Group& world, const Task& task, bool bf16)
-      : world_(world), trainer_(world, task, 0, /*drop_last=*/true, bf16), batch_(trainer_.loader.begin()) {}
+  Steps(const Group& world, const Task& task, const TrainFlags& recipe)
+      : world_(world), trainer_(world, task, recipe, /*drop_last=*/true), batch_(trainer_.loader.begin()) {}
 
   // The slowest rank's time.
   double seconds_for(int64_t count) {
@@ -29,6 +29,8 @@ class Steps {
     return seconds.item<double>();
   }
 
+  int replicas() const { return trainer_.mesh.data().size(); }
+
   at::Tensor loss;
 
  private:
@@ -39,11 +41,11 @@ class Steps {
 
 double rounded(double value, double parts) { return std::round(value * parts) / parts; }
 
-void measure(const Group& world, const Task& task, const BenchTrainFlags& flags,
-             const Stopwatch& since_start) {
+void time_steps(const Group& world, const Task& task, const TrainFlags& recipe, const BenchTrainFlags& flags,
+                const Stopwatch& since_start) {
   const Workload& workload = task.workload;
   const bool bf16 = flags.precision == "bf16";
-  Steps steps(world, task, bf16);
+  Steps steps(world, task, recipe);
   steps.seconds_for(3);
   const double warm_up = since_start.seconds();
   const int64_t count = std::max<int64_t>(2, flags.seconds / steps.seconds_for(3));
@@ -52,7 +54,7 @@ void measure(const Group& world, const Task& task, const BenchTrainFlags& flags,
   if (world.rank() != 0) return;
 
   const double step_ms = 1e3 * runs[1] / count;
-  const int64_t speed = std::llround(count * workload.batch_size * world.size() / runs[1]);
+  const int64_t speed = std::llround(count * workload.batch_size * steps.replicas() / runs[1]);
   const nlohmann::ordered_json result = {{"workload", workload.name},
                                          {"mode", "lockstep"},
                                          {"bf16", bf16},
@@ -76,14 +78,18 @@ void bench_train(const BenchTrainFlags& flags) {
   for (const std::string& name : flags.workloads) workloads.push_back(workload_named(name));
   for (const Workload& workload : workloads) {
     const Stopwatch since_start;
-    TrainFlags recipe{.model = workload.name};
+    TrainFlags recipe{.model = workload.name,
+                      .batch_size = flags.batch_size,
+                      .precision = flags.precision,
+                      .layout = flags.layout};
     if (workload.takes_images()) {
       if (flags.data.empty())
         throw InputError(workload.name + " needs --data, with the folder that holds mnist/ and cifar10/");
       recipe.data = flags.data / (workload.inputs == Inputs::Digits ? "mnist" : "cifar10");
     }
     const Task task = prepare(recipe);
-    spawn(flags.nproc, [&](const Group& world) { measure(world, task, flags, since_start); });
+    check_layout(flags.layout, task, flags.nproc);
+    spawn(flags.nproc, [&](const Group& world) { time_steps(world, task, recipe, flags, since_start); });
   }
 }
 

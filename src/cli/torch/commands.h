@@ -14,6 +14,16 @@ struct DataFlags {
   std::optional<int64_t> image_size, cache_mib;
 };
 
+struct LayoutFlags {
+  std::string shard = "optimizer";
+  std::optional<int> shards;
+  int stages = 1;
+  std::vector<int> split;
+  std::optional<int> micro_batches;
+  std::string schedule = "1f1b";
+  bool recompute = false;
+};
+
 struct TrainFlags : DataFlags {
   std::string model;
   std::filesystem::path out;
@@ -28,6 +38,8 @@ struct TrainFlags : DataFlags {
   std::string precision = "fp32";
   std::string pretrained;
   bool augment = true;
+  LayoutFlags layout;
+  bool dry_run = false;
   bool json = false;
 };
 
@@ -37,6 +49,7 @@ struct EvalFlags : DataFlags {
   std::string model, weights;
   int nproc = 1;
   std::optional<int64_t> batch_size;
+  LayoutFlags layout;
   bool json = false;
 };
 
@@ -59,6 +72,8 @@ struct BenchTrainFlags {
   int nproc = 1;
   double seconds = 3;
   std::string precision = "fp32";
+  std::optional<int64_t> batch_size;
+  LayoutFlags layout;
   bool json = false;
 };
 

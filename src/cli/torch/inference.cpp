@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "lockstep/lockstep.h"
-#include "workloads.h"
+#include "placement.h"
 
 namespace lockstep::cli {
 namespace {
@@ -24,9 +24,13 @@ struct Trained {
     workload = workload_named(name.empty() ? card.model : name);
     if (!card.model.empty() && card.model != workload.name)
       throw InputError(fmt::format("{} holds a {:?}, not a {:?}", path.string(), card.model, workload.name));
-    const StoredModel stored = load_stored(path, workload);
-    model = stored.model;
-    classes = stored.classes;
+    classes = stored.emplace(path, workload).classes;
+  }
+
+  Model whole() const {
+    Model model = workload.build({classes});
+    stored->load_into(model);
+    return model;
   }
 
   std::string class_name(int64_t label) const {
@@ -38,7 +42,7 @@ struct Trained {
   ModelCard card;
   Workload workload;
   int64_t classes;
-  Model model;
+  std::optional<StoredModel> stored;
 };
 
 void print_prediction(const Trained& trained, const std::string& file, const at::Tensor& logits,
@@ -74,10 +78,16 @@ void eval(const EvalFlags& flags) {
   if (task.splits.classes > trained.classes)
     throw InputError(
         fmt::format("the data has {} classes, but the model has {}", task.splits.classes, trained.classes));
+  check_layout(flags.layout, task, flags.nproc);
+  const int64_t batch_size = flags.batch_size.value_or(task.workload.eval_batch_size);
+  const bool plain = is_plain(flags.layout);
+  // Before the ranks start, so that they share it.
+  const Model model = plain ? trained.whole() : trained.workload.build({trained.classes, drop_weights});
   spawn(flags.nproc, [&](const Group& world) {
+    const Placement placement(world, model, flags.layout, task.splits.valid, batch_size);
+    if (!plain) trained.stored->load_into(placement.model);
     const Metrics metrics =
-        evaluate(world, trained.model, task.splits.valid, task.workload.loss,
-                 {.batch_size = flags.batch_size.value_or(task.workload.eval_batch_size)});
+        evaluate(world, placement.model, task.splits.valid, task.workload.loss, {.batch_size = batch_size});
     if (!std::isfinite(metrics.loss)) throw NonFiniteError("the loss is not finite");
     if (world.rank() != 0) return;
     const Json line = {{"valid_loss", metrics.loss},
@@ -108,9 +118,10 @@ void predict(const PredictFlags& flags) {
       data::Dataset::image_files(files, at::arange(std::ssize(files)), input.normalization, input.transform),
       {.batch_size = kPredictBatch, .shuffle = false});
   const at::NoGradGuard no_grad;
-  trained.model.in_eval_mode([&] {
+  const Model model = trained.whole();
+  model.in_eval_mode([&] {
     for (const auto& [images, numbers] : loader) {
-      const at::Tensor logits = trained.model.forward(images);
+      const at::Tensor logits = model.forward(images);
       for (int64_t i = 0; i < logits.size(0); ++i)
         print_prediction(trained, files[numbers[i].item<int64_t>()], logits[i], flags);
     }

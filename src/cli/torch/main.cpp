@@ -64,6 +64,39 @@ void add_data(CLI::App& app, DataFlags& flags) {
       ->transform(between(0, INT32_MAX));
 }
 
+void add_layout(CLI::App& app, LayoutFlags& flags) {
+  app.add_option("--shard", flags.shard,
+                 "What the ranks divide: nothing, the optimizer's state, or the weights too")
+      ->check(CLI::IsMember({"none", "optimizer", "full"}))
+      ->capture_default_str();
+  app.add_option("--shards", flags.shards,
+                 "With --shard full, the ranks that share one copy (default: all of a stage)")
+      ->transform(between(1, 1 << 20));
+  app.add_option("--stages", flags.stages, "Stages of a pipeline")
+      ->transform(between(1, 1 << 20))
+      ->capture_default_str();
+  app.add_option("--split", flags.split, "The parts of each stage, such as 5,3 (default: by their cost)")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->transform(between(1, 1 << 20));
+  app.add_option("--micro-batches", flags.micro_batches,
+                 "Pieces of a batch (default: twice the stages, if several)")
+      ->transform(between(1, 1 << 16));
+}
+
+void add_training_layout(CLI::App& app, LayoutFlags& flags) {
+  add_layout(app, flags);
+  app.add_option("--schedule", flags.schedule, "The order of a pipeline's passes")
+      ->check(CLI::IsMember({"1f1b", "gpipe"}))
+      ->capture_default_str();
+  app.add_flag("--recompute", flags.recompute, "Keep fewer activations, and run forward again in backward");
+}
+
+void add_batch_size(CLI::App& app, std::optional<int64_t>& size) {
+  app.add_option("--batch-size", size, "Samples at a time on each rank of a stage (default: the model's)")
+      ->transform(between(1, INT32_MAX));
+}
+
 void add_weights(CLI::App& app, std::string& weights) {
   app.add_option("--weights", weights,
                  "A safetensors file, a run's folder, or a name on the Hugging Face Hub")
@@ -82,8 +115,7 @@ void add_train(CLI::App& app, TrainFlags& flags) {
   command.add_option("--epochs", flags.epochs, "Passes over the data")
       ->transform(between(1, 1'000'000))
       ->capture_default_str();
-  command.add_option("--batch-size", flags.batch_size, "Samples a step on each rank (default: the model's)")
-      ->transform(between(1, INT32_MAX));
+  add_batch_size(command, flags.batch_size);
   command.add_option("--lr", flags.lr, "Learning rate (default: the model's)")
       ->transform(between(1e-30, 1e30));
   command.add_option("--seed", flags.seed, "Fixes the initial weights, the order of samples and dropout")
@@ -95,6 +127,8 @@ void add_train(CLI::App& app, TrainFlags& flags) {
   command.add_flag("--resume", flags.resume, "Go on from the checkpoint in --out, if it holds one");
   add_device(command);
   add_precision(command, flags.precision);
+  add_training_layout(command, flags.layout);
+  command.add_flag("--dry-run", flags.dry_run, "Only print each rank's expected memory and traffic");
   command.add_flag("--json", flags.json, "Print each epoch as a line of JSON");
   command.callback([&] { train(flags); });
 }
@@ -107,8 +141,8 @@ void add_eval(CLI::App& app, EvalFlags& flags) {
   add_image_size(command, flags.image_size, "as in training");
   add_nproc(command, flags.nproc);
   add_device(command);
-  command.add_option("--batch-size", flags.batch_size, "Samples at a time on each rank")
-      ->transform(between(1, INT32_MAX));
+  add_batch_size(command, flags.batch_size);
+  add_layout(command, flags.layout);
   command.add_flag("--json", flags.json, "Print the result as JSON");
   command.callback([&] { eval(flags); });
 }
@@ -136,6 +170,8 @@ void add_bench_train(CLI::App& bench, BenchTrainFlags& flags) {
   add_nproc(command, flags.nproc);
   add_device(command);
   add_precision(command, flags.precision);
+  add_batch_size(command, flags.batch_size);
+  add_training_layout(command, flags.layout);
   command.add_option("--seconds", flags.seconds, "Time to spend on each workload")
       ->transform(between(0.001, 3600.0))
       ->capture_default_str();

@@ -41,6 +41,8 @@ class ConvNorm {
                                   functional::BatchNormFuncOptions().weight(norm_->weight).bias(norm_->bias));
   }
 
+  std::vector<Model> modules() const { return {conv_, norm_}; }
+
  private:
   Conv2d conv_;
   BatchNorm2d norm_;
@@ -95,12 +97,22 @@ class ResNet : public Module {
   }
 
   Tensor forward(const Tensor& images) {
-    Tensor x = at::max_pool2d(stem_(images).relu_(), 3, 2, 1);
+    Tensor x = stem(images);
     for (Sequential& layer : layers_) x = layer->forward(x);
-    return fc_(x.mean({2, 3}));
+    return head(x);
+  }
+
+  std::vector<Part> parts() {
+    std::vector<Part> all = {Part(std::bind_front(&ResNet::stem, this), stem_.modules())};
+    for (const Sequential& layer : layers_) std::ranges::move(Model(layer).parts(), std::back_inserter(all));
+    all.push_back(Part(std::bind_front(&ResNet::head, this), {fc_}));
+    return all;
   }
 
  private:
+  Tensor stem(const Tensor& images) { return at::max_pool2d(stem_(images).relu_(), 3, 2, 1); }
+  Tensor head(const Tensor& x) { return fc_(x.mean({2, 3})); }
+
   ConvNorm stem_{*this, "conv1", "bn1", {3, 64, 7, 2}};
   std::vector<Sequential> layers_;
   Linear fc_ = nullptr;
@@ -110,72 +122,91 @@ Model resnet(Block block, const std::vector<int>& depths, int64_t classes) {
   return channels_last(std::make_shared<ResNet>(block, depths, classes));
 }
 
-constexpr int64_t kWidth = 384, kLayers = 6, kHeads = 6;
+constexpr int64_t kHeadWidth = 64;
 
-LayerNorm layer_norm() { return LayerNorm(LayerNormOptions({kWidth})); }
+LayerNorm layer_norm(int64_t width) { return LayerNorm(LayerNormOptions({width})); }
 
 class TransformerBlock : public Module {
  public:
+  explicit TransformerBlock(int64_t width) : width_(width) {}
+
   Tensor forward(const Tensor& input) {
-    const auto qkv = qkv_(norm_(input)).unflatten(-1, {3, kHeads, -1}).permute({2, 0, 3, 1, 4}).unbind();
+    const auto qkv =
+        qkv_(norm_(input)).unflatten(-1, {3, width_ / kHeadWidth, -1}).permute({2, 0, 3, 1, 4}).unbind();
     const Tensor mixed = at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], {}, 0, /*is_causal=*/true);
     const Tensor x = input + out_(mixed.transpose(1, 2).flatten(2));
     return x + mlp_->forward(x);
   }
 
  private:
-  static Sequential mlp() {
-    const Linear wider(kWidth, 4 * kWidth);  // arguments would draw their weights in no fixed order
-    return Sequential(layer_norm(), wider, GELU(), Linear(4 * kWidth, kWidth));
+  static Sequential mlp(int64_t width) {
+    const Linear wider(width, 4 * width);  // arguments would draw their weights in no fixed order
+    return Sequential(layer_norm(width), wider, GELU(), Linear(4 * width, width));
   }
 
-  LayerNorm norm_ = register_module("norm", layer_norm());
-  Linear qkv_ = register_module("qkv", Linear(kWidth, 3 * kWidth));
-  Linear out_ = register_module("out", Linear(kWidth, kWidth));
-  Sequential mlp_ = register_module("mlp", mlp());
+  int64_t width_;
+  LayerNorm norm_ = register_module("norm", layer_norm(width_));
+  Linear qkv_ = register_module("qkv", Linear(width_, 3 * width_));
+  Linear out_ = register_module("out", Linear(width_, width_));
+  Sequential mlp_ = register_module("mlp", mlp(width_));
 };
 
 class Gpt : public Module {
  public:
-  explicit Gpt(int64_t vocabulary) : tokens_(register_module("tokens", Embedding(vocabulary, kWidth))) {
-    for (int64_t i = 0; i < kLayers; ++i) blocks_->push_back(std::make_shared<TransformerBlock>());
+  Gpt(const Recipe& recipe, int64_t width, int layers)
+      : width_(width), tokens_(register_module("tokens", Embedding(recipe.classes, width))) {
+    for (int i = 0; i < layers; ++i) {
+      const auto block = std::make_shared<TransformerBlock>(width);
+      if (recipe.on_block) recipe.on_block(block);
+      blocks_->push_back(block);
+    }
     init::normal_(tokens_->weight, 0, 0.02);
   }
 
-  Tensor forward(const Tensor& tokens) {
-    return at::linear(norm_(blocks_->forward(tokens_(tokens) + positions_)), tokens_->weight);
+  Tensor forward(const Tensor& tokens) { return head(blocks_->forward(embed(tokens))); }
+
+  std::vector<Part> parts() {
+    std::vector<Part> all = {Part(std::bind_front(&Gpt::embed, this), {tokens_}, {positions_})};
+    std::ranges::move(Model(blocks_).parts(), std::back_inserter(all));
+    all.push_back(Part(std::bind_front(&Gpt::head, this), {norm_, tokens_}));
+    return all;
   }
 
  private:
+  Tensor embed(const Tensor& tokens) { return tokens_(tokens) + positions_; }
+  Tensor head(const Tensor& x) { return at::linear(norm_(x), tokens_->weight); }
+
+  int64_t width_;
   Embedding tokens_;
-  Tensor positions_ = register_parameter("positions", 0.02 * torch::randn({kGptContext, kWidth}));
+  Tensor positions_ = register_parameter("positions", 0.02 * torch::randn({kGptContext, width_}));
   Sequential blocks_ = register_module("blocks", Sequential());
-  LayerNorm norm_ = register_module("norm", layer_norm());
+  LayerNorm norm_ = register_module("norm", layer_norm(width_));
 };
 
 }  // namespace
 
-Model mnist_cnn(int64_t classes) {
+Model mnist_cnn(const Recipe& recipe) {
   return channels_last(Sequential(Conv2d(1, 32, 3), ReLU(), Conv2d(32, 32, 3), ReLU(), MaxPool2d(2),
                                   Dropout(0.25), Flatten(), Linear(4608, 128), ReLU(), Dropout(0.5),
-                                  Linear(128, classes)));
+                                  Linear(128, recipe.classes)));
 }
 
-Model mnist_bn(int64_t classes) {
+Model mnist_bn(const Recipe& recipe) {
   return channels_last(Sequential(Conv2d(1, 16, 3), BatchNorm2d(16), ReLU(), Conv2d(16, 32, 3),
-                                  BatchNorm2d(32), ReLU(), Flatten(), Linear(18432, classes)));
+                                  BatchNorm2d(32), ReLU(), Flatten(), Linear(18432, recipe.classes)));
 }
 
-Model mnist_mlp(int64_t classes) {
-  return Sequential(Flatten(), Linear(784, 128), ReLU(), Linear(128, classes));
+Model mnist_mlp(const Recipe& recipe) {
+  return Sequential(Flatten(), Linear(784, 128), ReLU(), Linear(128, recipe.classes));
 }
 
-Model toy(int64_t outputs) { return Sequential(Linear(10, 10), ReLU(), Linear(10, outputs)); }
+Model toy(const Recipe& recipe) { return Sequential(Linear(10, 10), ReLU(), Linear(10, recipe.classes)); }
 
-Model resnet18(int64_t classes) { return resnet(Block::Basic, {2, 2, 2, 2}, classes); }
-Model resnet34(int64_t classes) { return resnet(Block::Basic, {3, 4, 6, 3}, classes); }
-Model resnet50(int64_t classes) { return resnet(Block::Bottleneck, {3, 4, 6, 3}, classes); }
+Model resnet18(const Recipe& recipe) { return resnet(Block::Basic, {2, 2, 2, 2}, recipe.classes); }
+Model resnet34(const Recipe& recipe) { return resnet(Block::Basic, {3, 4, 6, 3}, recipe.classes); }
+Model resnet50(const Recipe& recipe) { return resnet(Block::Bottleneck, {3, 4, 6, 3}, recipe.classes); }
 
-Model gpt(int64_t vocabulary) { return std::make_shared<Gpt>(vocabulary); }
+Model gpt(const Recipe& recipe) { return std::make_shared<Gpt>(recipe, 384, 6); }
+Model gpt_medium(const Recipe& recipe) { return std::make_shared<Gpt>(recipe, 1024, 24); }
 
 }  // namespace lockstep::cli

@@ -66,7 +66,7 @@ class Run {
         task_(task),
         folder_(folder),
         out_(world.all_gather_strings(folder ? folder->path().string() : "")[0]),
-        trainer_(world, task, flags.seed, /*drop_last=*/false, flags.precision == "bf16"),
+        trainer_(world, task, flags, /*drop_last=*/false),
         checkpoints_(world, out_ / kCheckpoints, state()) {}
 
   // Returns the signal that stopped it early, or 0.
@@ -88,7 +88,7 @@ class Run {
 
  private:
   int64_t epochs_done() const { return trainer_.loader.position().epoch; }
-  int64_t global_batch() const { return task_.workload.batch_size * world_.size(); }
+  int64_t global_batch() const { return task_.workload.batch_size * trainer_.mesh.data().size(); }
   void say(const std::string& line) const {
     if (world_.rank() == 0) fmt::print(stderr, "{}\n", line);
   }
@@ -142,7 +142,7 @@ class Run {
     for (const auto& [inputs, targets] : trainer_.loader) {
       const at::Tensor loss = trainer_.step(inputs, targets);
       ++step_;
-      progress_.meter.add(loss, trainer_.step.outputs(), targets);
+      if (trainer_.mesh.is_last_stage()) progress_.meter.add(loss, trainer_.step.outputs(), targets);
       progress_.seconds = seconds_before + watch.seconds();
       bar.advance(loss.item<double>());
       const int signal = stop_.agreed(world_);
@@ -200,6 +200,8 @@ class Run {
 void train(const TrainFlags& flags) {
   // Before the ranks start, so that they share one copy, and bad input leaves no folder behind.
   const Task task = prepare(flags);
+  check_layout(flags.layout, task, flags.nproc);
+  if (flags.dry_run) return dry_run(flags, task);
   std::optional<RunFolder> folder;
   if (current_job().rank == 0) folder.emplace(flags.out, flags.model, flags.resume);
 

@@ -5,7 +5,6 @@
 #include <fmt/ranges.h>
 
 #include "lockstep/lockstep.h"
-#include "models.h"
 
 namespace lockstep::cli {
 namespace {
@@ -15,6 +14,8 @@ namespace fs = std::filesystem;
 constexpr int64_t kDigitSide = 28, kPhotoSide = 224;
 // Images up to this side are treated as CIFAR's are, and larger ones as ImageNet's.
 constexpr int64_t kMostSmallSide = 64;
+// torchvision's oldest weights lack this counter, which nothing here reads.
+constexpr std::string_view kBatchCounter = ".num_batches_tracked";
 
 at::Tensor next_token_loss(const at::Tensor& logits, const at::Tensor& targets) {
   return cross_entropy(logits.flatten(0, 1), targets.flatten());
@@ -30,6 +31,7 @@ const std::vector<Workload>& workloads() {
       {"resnet34", resnet34, {"fc", 512}, Inputs::Images, 64, 1e-3},
       {"resnet50", resnet50, {"fc", 2048}, Inputs::Images, 64, 1e-3},
       {"gpt", gpt, {"tokens", 384}, Inputs::Tokens, 4, 3e-4, {}, {}, next_token_loss, 16},
+      {"gpt-medium", gpt_medium, {"tokens", 1024}, Inputs::Tokens, 1, 3e-4, {}, {}, next_token_loss, 4},
   };
   return all;
 }
@@ -117,16 +119,6 @@ Task open_task(Workload workload, ModelCard card, const DataFlags& flags, const 
   return {workload, splits, card.metadata()};
 }
 
-NamedTensors read_pretrained(const fs::path& weights, const Workload& workload, int64_t classes) {
-  const StoredModel stored = load_stored(weights, workload);
-  NamedTensors tensors = stored.model.state();
-  if (stored.classes == classes) return tensors;
-  std::erase_if(tensors, [&](const auto& item) { return item.first.starts_with(workload.head.name + '.'); });
-  tell(fmt::format("Replacing the pretrained head of {} classes with a new one of {}", stored.classes,
-                   classes));
-  return tensors;
-}
-
 }  // namespace
 
 ImageInput Workload::image_input(std::optional<int64_t> side) const {
@@ -154,8 +146,8 @@ std::string workload_names() {
   return fmt::to_string(fmt::join(names, ", "));
 }
 
-StoredModel load_stored(const fs::path& weights, const Workload& workload) {
-  const NamedTensors tensors = read_safetensors(weights);
+StoredModel::StoredModel(fs::path weights, const Workload& workload) : path(std::move(weights)) {
+  const NamedTensors tensors = read_shapes(path);
   const auto find = [&](const std::string& name) {
     return std::ranges::find_if(
         tensors, [&](const auto& item) { return item.first == name || item.first == "module." + name; });
@@ -163,31 +155,25 @@ StoredModel load_stored(const fs::path& weights, const Workload& workload) {
   const auto head = find(workload.head.name + ".weight");
   if (head == tensors.end() || head->second.dim() != 2 || head->second.size(0) == 0 ||
       head->second.size(1) != workload.head.inputs)
-    throw InputError(fmt::format("{} does not fit {}: it has no {}.weight with {} columns", weights.string(),
+    throw InputError(fmt::format("{} does not fit {}: it has no {}.weight with {} columns", path.string(),
                                  workload.name, workload.head.name, workload.head.inputs));
-  const int64_t classes = head->second.size(0);
-  const Model model = workload.build(classes);
-  // torchvision's oldest weights lack this counter, which nothing here reads.
-  Model wanted = model;
-  wanted.buffers = [&] {
-    NamedTensors buffers = model.buffers();
-    std::erase_if(buffers, [&](const auto& item) {
-      return item.first.ends_with(".num_batches_tracked") && find(item.first) == tensors.end();
-    });
-    return buffers;
-  };
-  load(wanted, weights);
-  return {model, classes};
+  classes = head->second.size(0);
+  counts_batches =
+      std::ranges::any_of(tensors, [](const auto& item) { return item.first.ends_with(kBatchCounter); });
+  const Model shapes = workload.build({classes, drop_weights});
+  drop_weights(shapes);
+  load_into(shapes);
 }
 
-Model Task::build() const {
-  Model model = workload.build(splits.classes);
-  const at::NoGradGuard no_grad;
-  for (const auto& [name, tensor] : model.state()) {
-    const auto found = std::ranges::find(pretrained, name, &NamedTensors::value_type::first);
-    if (found != pretrained.end()) tensor.copy_(found->second);
-  }
-  return model;
+void StoredModel::load_into(const Model& model, const std::string& new_head) const {
+  load(model, path, {.skip = [&](const std::string& name) {
+         return (!counts_batches && name.ends_with(kBatchCounter)) || name.starts_with(new_head + '.');
+       }});
+}
+
+void Task::load_pretrained(const Model& model) const {
+  if (pretrained)
+    pretrained->load_into(model, pretrained->classes == splits.classes ? "" : workload.head.name);
 }
 
 std::unique_ptr<optim::Optimizer> Task::optimizer(const Model& model) const {
@@ -207,7 +193,11 @@ Task prepare(const TrainFlags& flags) {
   if (!weights.empty()) read_metadata(weights);  // a wrong name is reported before the data is decoded
   Task task = open_task(workload, {}, flags, {}, flags.augment);
   if (workload.inputs == Inputs::Images) task.metadata["augmented"] = flags.augment ? "yes" : "no";
-  if (!weights.empty()) task.pretrained = read_pretrained(weights, workload, task.splits.classes);
+  if (weights.empty()) return task;
+  if (const int64_t classes = task.pretrained.emplace(weights, workload).classes;
+      classes != task.splits.classes)
+    tell(fmt::format("Replacing the pretrained head of {} classes with a new one of {}", classes,
+                     task.splits.classes));
   return task;
 }
 

@@ -5,8 +5,10 @@
 #include <string>
 
 #include "commands.h"
+#include "lockstep/checkpoint.h"
 #include "lockstep/optim.h"
 #include "model_card.h"
+#include "models.h"
 
 namespace lockstep::cli {
 
@@ -16,7 +18,7 @@ enum class Inputs { Digits, Images, Tokens, Numbers };
 /// A built-in model with its recipe. bench/peers/workloads.py has the same in PyTorch.
 struct Workload {
   std::string name;
-  Model (*build)(int64_t classes);
+  Model (*build)(const Recipe& recipe);
   /// The layer whose size is the number of classes.
   struct {
     std::string name;
@@ -43,16 +45,28 @@ const Workload& workload_named(const std::string& name);
 bool is_workload(const std::string& name);
 std::string workload_names();
 
+/// A file of weights that fits a workload.
+struct StoredModel {
+  /// Throws an InputError if it does not.
+  StoredModel(std::filesystem::path weights, const Workload& workload);
+
+  /// For a model of its number of classes, or else all but the head.
+  void load_into(const Model& model, const std::string& new_head = "") const;
+
+  std::filesystem::path path;
+  int64_t classes = 0;
+  bool counts_batches = false;
+};
+
 /// A workload with its data.
 struct Task {
   Workload workload;
   data::Splits splits;
   /// For the header of a weights file: all that `eval` and `predict` need to know beside the tensors.
   Metadata metadata;
-  NamedTensors pretrained;
+  std::optional<StoredModel> pretrained;
 
-  /// Draws the weights from the default generator, and then copies those that are pretrained.
-  Model build() const;
+  void load_pretrained(const Model& model) const;
   std::unique_ptr<optim::Optimizer> optimizer(const Model& model) const;
 };
 
@@ -62,13 +76,5 @@ Task prepare(const TrainFlags& flags);
 /// With the validation split alone, for a model of this many classes.
 Task prepare_evaluation(const Workload& workload, const ModelCard& card, int64_t classes,
                         const EvalFlags& flags);
-
-struct StoredModel {
-  Model model;
-  int64_t classes = 0;
-};
-
-/// The model in a file, with a head of the size that it has there.
-StoredModel load_stored(const std::filesystem::path& weights, const Workload& workload);
 
 }  // namespace lockstep::cli

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "commands.h"
+#include "lockstep/footprint.h"
+#include "workloads.h"
+
+namespace lockstep::cli {
+
+/// Whether each rank has the whole model, and runs it on whole batches.
+bool is_plain(const LayoutFlags& flags);
+
+/// Throws an InputError if the flags do not fit the ranks or the task's model. Starts no thread.
+void check_layout(const LayoutFlags& flags, const Task& task, int ranks);
+
+/// Prints what each rank would need to train.
+void dry_run(const TrainFlags& flags, const Task& task);
+
+/// A model on the ranks, as the flags say.
+struct Placement {
+  /// For a model that is not plain, `model` may have been spread. Collective.
+  Placement(const Group& world, const Model& model, const LayoutFlags& flags, const data::Dataset& data,
+            int64_t batch_size);
+
+  Mesh mesh;
+  Model model;
+};
+
+}  // namespace lockstep::cli

@@ -1,0 +1,1 @@
+lockstep_test(layouts_test layouts_test.cpp traps_test.cpp)
