@@ -1,26 +1,27 @@
 # LibTorch, from the torch package of a Python installation.
-#
-# find_package(Torch) on a CUDA wheel demands a CUDA toolkit, so its CPU libraries are imported directly.
 
+include(${CMAKE_CURRENT_LIST_DIR}/import_torch.cmake)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0], end='')"
-  OUTPUT_VARIABLE LOCKSTEP_TORCH_DIR RESULT_VARIABLE torch_missing ERROR_QUIET)
-if(torch_missing)
-  message(FATAL_ERROR "${Python_EXECUTABLE} has no torch package: install it, or set Python_EXECUTABLE")
+# Pip's build isolation hides the user's torch behind PYTHONPATH, which -E ignores.
+foreach(flag "" -E)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} ${flag} -c
+            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0], end='')"
+    OUTPUT_VARIABLE LOCKSTEP_TORCH_DIR ERROR_QUIET)
+  if(LOCKSTEP_TORCH_DIR)
+    break()
+  endif()
+endforeach()
+if(NOT LOCKSTEP_TORCH_DIR)
+  message(FATAL_ERROR "Lockstep is built against your own torch, and ${Python_EXECUTABLE} has none. Run\n"
+                      "  pip install torch scikit-build-core\n"
+                      "and give pip --no-build-isolation, or CMake -DPython_EXECUTABLE=/path/to/python.")
 endif()
-
-add_library(lockstep_fmt INTERFACE)
-target_include_directories(lockstep_fmt SYSTEM INTERFACE ${LOCKSTEP_TORCH_DIR}/include)
-target_compile_definitions(lockstep_fmt INTERFACE FMT_HEADER_ONLY)
-
-add_library(lockstep_torch INTERFACE)
-target_include_directories(lockstep_torch SYSTEM INTERFACE ${LOCKSTEP_TORCH_DIR}/include/torch/csrc/api/include)
-target_compile_definitions(lockstep_torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
-target_link_libraries(lockstep_torch INTERFACE lockstep_fmt ${LOCKSTEP_TORCH_DIR}/lib/libtorch_cpu.so
-                                               ${LOCKSTEP_TORCH_DIR}/lib/libc10.so)
+lockstep_import_torch(${LOCKSTEP_TORCH_DIR})
+if(LOCKSTEP_TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "Lockstep needs torch 2.11 or later, and ${LOCKSTEP_TORCH_DIR} has ${LOCKSTEP_TORCH_VERSION}")
+endif()
 
 add_library(lockstep_pch OBJECT ${CMAKE_CURRENT_LIST_DIR}/pch.cpp)
 target_link_libraries(lockstep_pch PRIVATE lockstep_torch)
