@@ -21,6 +21,7 @@
 #include "lockstep/group.h"
 #include "lockstep/init.h"
 #include "lockstep/job.h"
+#include "lockstep/journal.h"
 #include "lockstep/loader.h"
 #include "lockstep/lr_schedule.h"
 #include "lockstep/memory.h"

@@ -11,6 +11,7 @@
 #include "checkpoint/contents.h"
 #include "checkpoint/folder.h"
 #include "lockstep/agreement.h"
+#include "support/timeline.h"
 
 namespace lockstep {
 namespace {
@@ -133,6 +134,7 @@ class Checkpointer::Impl {
   }
 
   void save(int64_t step) {
+    const Span span(Activity::Checkpoint, "save a checkpoint");
     wait();
     require_same(group_, "the step of a checkpoint", {std::to_string(step)});
     if (must_resume_)
@@ -154,6 +156,7 @@ class Checkpointer::Impl {
   }
 
   void wait() {
+    const Span span(Activity::Checkpoint, "wait for a checkpoint");
     if (saving_.valid()) saving_.get();
   }
 

@@ -10,9 +10,10 @@ namespace lockstep::cli {
 
 int run(int argc, char** argv);
 int info(int argc, char** argv);
+int report(int argc, char** argv);
 
 /// Prints an error, and returns the exit code for it.
-int report(const std::exception& error);
+int print_error(const std::exception& error);
 
 // The values of --nproc-per-node and --numa-binding, which both commands take.
 int parse_worker_count(const std::string& text);

@@ -34,6 +34,7 @@ constexpr Command kCommands[] = {
     {"bench", "Time training steps or collectives", run_with_libtorch},
     {"run", "Start a program's ranks, on one host or many, as torchrun does", cli::run},
     {"info", "Describe this host, and the job that it is in", cli::info},
+    {"report", "Write one HTML page about a run", cli::report},
 };
 
 void print_help(std::FILE* out) {
@@ -65,7 +66,7 @@ int dispatch(int argc, char** argv) {
 
 }  // namespace
 
-int lockstep::cli::report(const std::exception& error) {
+int lockstep::cli::print_error(const std::exception& error) {
   std::fprintf(stderr, "lockstep: %s\n", error.what());
   return dynamic_cast<const InputError*>(&error) != nullptr ? kUsageError : 1;
 }
@@ -74,6 +75,6 @@ int main(int argc, char** argv) {
   try {
     return dispatch(argc, argv);
   } catch (const std::exception& error) {
-    return cli::report(error);
+    return cli::print_error(error);
   }
 }

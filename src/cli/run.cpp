@@ -254,7 +254,7 @@ int run(int argc, char** argv) {
       try {
         return launch::run_agent(config);
       } catch (const std::exception& error) {
-        return report(error);
+        return print_error(error);
       }
     });
   } catch (const Error&) {

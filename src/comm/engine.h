@@ -47,7 +47,10 @@ class Engine {
   class Round {
    public:
     Round(Engine& engine, shm::Operation operation)
-        : call{.operation = operation}, engine_(engine), turn_(engine.sequencer()) {
+        : call{.operation = operation},
+          engine_(engine),
+          span_(Activity::Communication, shm::Wording::operation(operation)),
+          turn_(engine.sequencer()) {
       call.number = engine.calls_++;
     }
 
@@ -61,6 +64,7 @@ class Engine {
 
    private:
     Engine& engine_;
+    Span span_;
     Sequencer::Turn turn_;
   };
 

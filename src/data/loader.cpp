@@ -12,6 +12,7 @@
 #include <random>
 
 #include "lockstep/agreement.h"
+#include "support/timeline.h"
 
 namespace lockstep {
 namespace {
@@ -200,6 +201,7 @@ Loader::Iterator::Iterator(std::shared_ptr<State> state) : state_(std::move(stat
 
 data::Batch& Loader::Iterator::operator*() const {
   if (!batch_) {
+    const Span span(Activity::Data, "load");
     const at::IntArrayRef indices = sampler_->indices(step_);
     batch_ = ahead_ ? ahead_->take(state_->dataset, *sampler_, step_)
                     : state_->dataset.batch(indices, sampler_->key(step_));

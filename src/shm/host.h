@@ -12,6 +12,7 @@
 #include "shm/call.h"
 #include "shm/doorbell.h"
 #include "shm/segment.h"
+#include "support/timeline.h"
 
 namespace lockstep::shm {
 
@@ -102,6 +103,8 @@ class Host {
   template <class Ready, class FindLost>
   void wait(Doorbell& bell, Ready&& ready, FindLost&& lost, const Call* call = nullptr,
             std::optional<std::chrono::milliseconds> timeout = {}) {
+    if (ready()) return;
+    const Span span(Activity::Waiting, "wait");
     for (Spinner spinner; !ready();) {
       if (spinner.starts_to_yield()) step_aside();
       if (!spinner.spin()) return sleep(bell, std::ref(ready), std::ref(lost), vigil(call, timeout));

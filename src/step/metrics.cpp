@@ -4,6 +4,7 @@
 
 #include "lockstep/loader.h"
 #include "parallel/division.h"
+#include "support/timeline.h"
 
 namespace lockstep {
 
@@ -33,6 +34,7 @@ Metrics evaluate(const Group& group, const Model& model, const data::Dataset& da
                  const EvaluateOptions& options) {
   if (!model.forward)
     throw InputError("evaluate needs a forward() from one tensor to one tensor: use a Meter");
+  const Span span(Activity::Compute, "evaluate");
   synchronize(group, model);
   const Loader loader(model.division ? model.division->mesh().data() : group, dataset,
                       {.batch_size = options.batch_size, .shuffle = false});

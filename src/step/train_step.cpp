@@ -9,6 +9,7 @@
 #include "step/passes.h"
 #include "step/sharded_update.h"
 #include "step/stages.h"
+#include "support/timeline.h"
 
 namespace lockstep {
 namespace {
@@ -161,6 +162,7 @@ class TrainStep::Impl {
     outputs_.clear();
     Results results;
     try {
+      const Span span(Activity::Compute, "forward and backward");
       results = run_passes();
     } catch (...) {
       // Their sums may now hold a part of this one.
@@ -177,6 +179,7 @@ class TrainStep::Impl {
 
   // Returns whether any rank had made calls.
   bool update() {
+    const Span span(Activity::Compute, "update");
     const auto start_afresh = c10::make_scope_exit([&] { forget_calls(); });
     const at::NoGradGuard no_grad;
     const auto members = fused_ != nullptr ? optim::members_of(*fused_) : std::vector<optim::Member>();

@@ -40,6 +40,7 @@ struct TrainFlags : DataFlags {
   bool augment = true;
   LayoutFlags layout;
   bool dry_run = false;
+  bool trace = false;
   bool json = false;
 };
 

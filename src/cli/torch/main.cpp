@@ -128,6 +128,7 @@ void add_train(CLI::App& app, TrainFlags& flags) {
   add_device(command);
   add_precision(command, flags.precision);
   add_training_layout(command, flags.layout);
+  command.add_flag("--trace", flags.trace, "Write trace.json, a timeline of all ranks for Perfetto");
   command.add_flag("--dry-run", flags.dry_run, "Only print each rank's expected memory and traffic");
   command.add_flag("--json", flags.json, "Print each epoch as a line of JSON");
   command.callback([&] { train(flags); });

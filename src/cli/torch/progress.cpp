@@ -9,7 +9,7 @@
 namespace lockstep::cli {
 namespace {
 
-constexpr double kSecondsBetweenDraws = 0.1;
+constexpr double kSecondsBetweenDraws = 0.1, kSecondsBetweenLines = 10;
 constexpr int64_t kStepsOfMeanLoss = 50;
 constexpr int64_t kWidestBar = 30;
 constexpr const char* kEraseLine = "\r\033[K";
@@ -28,15 +28,17 @@ std::string clock_text(int64_t seconds) {
 
 ProgressBar::ProgressBar(bool wanted, std::string label, int64_t done, int64_t steps, int64_t later_steps,
                          int64_t samples_a_step)
-    : shown_(wanted && isatty(STDERR_FILENO) != 0),
+    : shown_(wanted),
+      in_place_(isatty(STDERR_FILENO) != 0),
       label_(std::move(label)),
       skipped_(done),
       steps_(steps),
       later_steps_(later_steps),
-      samples_a_step_(samples_a_step) {}
+      samples_a_step_(samples_a_step),
+      next_draw_(in_place_ ? 0 : kSecondsBetweenLines) {}
 
 ProgressBar::~ProgressBar() {
-  if (shown_) std::fputs(kEraseLine, stderr);
+  if (shown_ && in_place_) std::fputs(kEraseLine, stderr);
 }
 
 void ProgressBar::advance(double loss) {
@@ -44,13 +46,14 @@ void ProgressBar::advance(double loss) {
   loss_ += (loss - loss_) / std::min(++done_, kStepsOfMeanLoss);
   const double elapsed = watch_.seconds();
   if (elapsed < next_draw_) return;
-  next_draw_ = elapsed + kSecondsBetweenDraws;
+  next_draw_ = elapsed + (in_place_ ? kSecondsBetweenDraws : kSecondsBetweenLines);
 
   const double pace = done_ / elapsed;
   const int64_t reached = std::min(skipped_ + done_, steps_);
   const std::string figures =
       fmt::format("{:3}%  loss {:.4f}  {:.0f} samples/s  {} left", 100 * reached / steps_, loss_,
                   pace * samples_a_step_, clock_text((steps_ - reached + later_steps_) / pace));
+  if (!in_place_) return fmt::print(stderr, "{} {}\n", label_, figures);
   const int64_t columns = terminal_columns() - 1;
   const int64_t width =
       std::clamp(columns - std::ssize(label_) - std::ssize(figures) - 4, int64_t{0}, kWidestBar);

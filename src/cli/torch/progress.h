@@ -15,8 +15,8 @@ class Stopwatch {
   Clock::time_point start_ = Clock::now();
 };
 
-/// One line on the standard error stream, redrawn in place and erased at the end. Silent unless that stream
-/// is a terminal.
+/// One line on the standard error stream, redrawn in place and erased at the end. If that stream is not a
+/// terminal, it gets a plain line now and then.
 class ProgressBar {
  public:
   /// It starts with `done` of its `steps` behind it. The time left also covers the `later_steps` of bars to
@@ -30,12 +30,12 @@ class ProgressBar {
   void advance(double loss);
 
  private:
-  bool shown_;
+  bool shown_, in_place_;
   std::string label_;
   int64_t skipped_, steps_, later_steps_, samples_a_step_;
   Stopwatch watch_;
   int64_t done_ = 0;
-  double next_draw_ = 0;
+  double next_draw_;
   double loss_ = 0;
 };
 

@@ -20,6 +20,13 @@ struct Epoch {
   // Higher is better.
   double score() const { return valid.accuracy.value_or(-valid.loss); }
 
+  std::map<std::string, double> figures() const {
+    std::map<std::string, double> all = {{"valid_loss", valid.loss}};
+    if (train.accuracy) all["train_accuracy"] = *train.accuracy;
+    if (valid.accuracy) all["valid_accuracy"] = *valid.accuracy;
+    return all;
+  }
+
   std::string json() const {
     using Json = nlohmann::ordered_json;
     const auto accuracy = [](const Metrics& metrics) {
@@ -36,12 +43,12 @@ struct Epoch {
   }
 
   std::string text(int epochs) const {
-    const auto figures = [](const Metrics& metrics) {
+    const auto scores = [](const Metrics& metrics) {
       return fmt::format("loss {:.4f}", metrics.loss) +
              (metrics.accuracy ? fmt::format(" accuracy {:.2f}%", 100 * *metrics.accuracy) : "");
     };
-    return fmt::format("epoch {}/{}  train {}  valid {}  {:.0f} samples/s", number, epochs, figures(train),
-                       figures(valid), samples_per_second);
+    return fmt::format("epoch {}/{}  train {}  valid {}  {:.0f} samples/s", number, epochs, scores(train),
+                       scores(valid), samples_per_second);
   }
 };
 
@@ -73,15 +80,18 @@ class Run {
   int train() {
     if (flags_.resume) resume();
     progress_.global_batch = global_batch();
+    if (epochs_done() < flags_.epochs) journal_.emplace(world_, out_, JournalOptions{step_, flags_.trace});
     while (epochs_done() < flags_.epochs) {
       if (const int signal = train_epoch()) {
         checkpoints_.wait();
+        journal_->finish();
         say(fmt::format("Stopped at step {}. To go on, add --resume --out {}", step_, out_.string()));
         world_.barrier();  // the first rank to exit may have the others killed
         return signal;
       }
       finish_epoch();
     }
+    if (journal_) journal_->finish();
     say(fmt::format("The weights and metrics are in {}", out_.string()));
     return 0;
   }
@@ -145,6 +155,7 @@ class Run {
       if (trainer_.mesh.is_last_stage()) progress_.meter.add(loss, trainer_.step.outputs(), targets);
       progress_.seconds = seconds_before + watch.seconds();
       bar.advance(loss.item<double>());
+      journal_->step(loss.item<double>(), trainer_.mesh.is_last_stage() ? targets.size(0) : 0);
       const int signal = stop_.agreed(world_);
       if (signal != 0 || (flags_.checkpoint_every > 0 && step_ % flags_.checkpoint_every == 0))
         checkpoints_.save(step_);
@@ -165,6 +176,7 @@ class Run {
       progress_.best_epoch = epoch.number;
     }
     progress_.last_metrics = epoch.json();
+    journal_->add(epoch.figures());
     checkpoints_.save(step_);
     checkpoints_.wait();
     publish(/*with_weights=*/true);
@@ -193,6 +205,7 @@ class Run {
   int64_t step_ = 0;
   Progress progress_;
   Checkpointer checkpoints_;
+  std::optional<Journal> journal_;
 };
 
 }  // namespace
