@@ -1,7 +1,6 @@
 // The extension module lockstep._C.
 
 #include <pybind11/chrono.h>
-#include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -12,7 +11,7 @@
 #include "lockstep/version.h"
 #include "shm/host.h"
 
-namespace lockstep {
+namespace lockstep::python {
 namespace {
 
 /// Lets Ctrl-C end a wait. A handler of the user's own runs only once the call has returned, as it may well
@@ -27,26 +26,58 @@ void check_for_ctrl_c() {
   throw py::error_already_set();
 }
 
-c10::intrusive_ptr<c10d::Backend> create_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                                 int size, std::chrono::milliseconds timeout,
-                                                 std::vector<int> global_ranks) {
-  return comm::make_backend(
-      Group(store, rank, size, {.timeout = timeout, .global_ranks = std::move(global_ranks)}), timeout);
+void bind_errors(py::module_& module) {
+  const auto error = py::register_exception<Error>(module, "Error", PyExc_RuntimeError);
+  py::register_exception<InputError>(module, "InputError", error);
+  py::register_exception<CommError>(module, "CommError", error);
+  py::register_exception<NonFiniteError>(module, "NonFiniteError", error);
 }
 
-at::Tensor shared_zeros(const c10::intrusive_ptr<c10d::Backend>& backend, const std::vector<int64_t>& sizes,
-                        at::ScalarType dtype) {
-  return comm::group_of(*backend).shared_zeros(sizes, dtype);
+void bind_groups(py::module_& module) {
+  using std::chrono::milliseconds;
+  class_with_threads<Group>(module, "Group")
+      .def(py::init([](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, milliseconds timeout,
+                       std::vector<int> global_ranks) {
+        const py::gil_scoped_release without_gil;
+        return Group(store, rank, size, {.timeout = timeout, .global_ranks = std::move(global_ranks)});
+      }))
+      .def_static(
+          "of_launcher", [] { return current_job().size > 1 ? init() : Group(); }, WithoutGil())
+      .def_static("alone", [] { return Group(); })
+      .def_static("of",
+                  [](const c10::intrusive_ptr<c10d::Backend>& backend) { return comm::group_of(*backend); })
+      .def_property_readonly("rank", &Group::rank)
+      .def_property_readonly("size", &Group::size)
+      .def_property_readonly("local_rank", &Group::local_rank)
+      .def("barrier", &Group::barrier, WithoutGil())
+      .def(
+          "shared_zeros",
+          [](const Group& self, const std::vector<int64_t>& sizes, at::ScalarType dtype) {
+            return self.shared_zeros(sizes, dtype);
+          },
+          WithoutGil());
+  module.def(
+      "create_backend",
+      [](const Group& group, milliseconds timeout) { return comm::make_backend(group, timeout); },
+      WithoutGil());
+  py::class_<StopSignal>(module, "StopSignal")
+      .def(py::init())
+      .def("agreed", &StopSignal::agreed, WithoutGil());
 }
 
 }  // namespace
-}  // namespace lockstep
+}  // namespace lockstep::python
 
 PYBIND11_MODULE(_C, module) {
-  using lockstep::python::WithoutGil;
-  lockstep::shm::set_interrupt_check(lockstep::check_for_ctrl_c);
+  using namespace lockstep::python;
+  lockstep::shm::set_interrupt_check(check_for_ctrl_c);
   module.attr("version") = LOCKSTEP_VERSION;
-  module.def("create_backend", lockstep::create_backend, WithoutGil());
-  module.def("shared_zeros", lockstep::shared_zeros, WithoutGil());
-  lockstep::python::bind_training(module);
+  module.def("use_caching_allocator", lockstep::use_caching_allocator);
+  bind_errors(module);
+  bind_groups(module);
+  bind_model(module);
+  bind_optimizers(module);
+  bind_training(module);
+  bind_data(module);
+  bind_checkpoints(module);
 }

@@ -60,8 +60,8 @@ struct Model {
   std::function<at::Tensor(const at::Tensor&)> forward;
   /// The module and all below it, parents first.
   std::function<std::vector<torch::nn::Module*>()> modules;
-  /// Whether each of those is in training mode.
-  std::function<std::vector<bool>()> modes;
+  /// Numbers that change when the model's code may act differently, such as each module's training mode.
+  std::function<std::vector<int64_t>()> settings;
   /// The forward pass as a sequence: the members of a Sequential, or else what the module's own parts()
   /// returns. Empty if it has neither.
   std::function<std::vector<Part>()> parts;

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from lockstep import _C, optim
-from lockstep._backend import native_group
+from lockstep import _C, _model, optim
+from lockstep._backend import AnyGroup, init
 
 _PAIR = pytree.tree_structure((0, 0))
 
@@ -31,13 +30,18 @@ class TrainStep:
         *,
         replay: bool = False,
         replay_check_every: int | None = None,
+        shard: Literal["none", "optimizer", "full"] = "optimizer",
         accumulate: int = 1,
         max_grad_norm: float | None = None,
         broadcast_buffers: bool = True,
         autocast: torch.dtype | None = None,
-        group: dist.ProcessGroup | None = None,
+        group: AnyGroup = None,
     ) -> None:
+        if shard not in ("none", "optimizer", "full"):
+            raise _C.InputError(f'shard is {shard!r}, but must be "none", "optimizer" or "full"')
+        _model.require_unwrapped(model)
         options = _C.TrainStepOptions()
+        options.shard_optimizer = shard != "none"
         options.replay, options.replay_check_every = replay, replay_check_every
         options.accumulate, options.max_grad_norm = accumulate, max_grad_norm
         options.broadcast_buffers, options.autocast = broadcast_buffers, autocast
@@ -49,7 +53,14 @@ class TrainStep:
         )
         self._follow_optimizer()
         _C.use_caching_allocator()
-        self._native = _C.TrainStep(native_group(group), _C.Model(model), self._updater, options)
+        if shard == "full" and not _model.is_sharded(model):
+            _model.shard(model, group=group)
+        # Replay runs the model's code whenever an attribute of one of these modules has a new value.
+        self._clock = nn.Module()
+        watched = [self._clock, loss_fn] if isinstance(loss_fn, nn.Module) else [self._clock]
+        self._view = _model.view(model, also_watched=watched)
+        self._native = _C.TrainStep(init(group), self._view, self._updater, options)
+        self._replay = replay
         self._batch_spec: pytree.TreeSpec | None = None
         # How to put outputs together again, by their number of tensors, for calls that run no Python.
         self._rebuilders: dict[int, Callable[[list[Tensor]], Any]] = {}
@@ -62,9 +73,7 @@ class TrainStep:
         """
         batch, is_whole = self._tensors_of(inputs, targets)
         if count is None:
-            if not batch or batch[0].dim() == 0:
-                raise _C.InputError("the first input is not a batch of samples: pass count")
-            count = batch[0].shape[0]
+            count = _model.count_samples(batch)
         self._outputs = []
         self._follow_optimizer()
         loss, *self._outputs = self._native.run(
@@ -81,6 +90,11 @@ class TrainStep:
     def grad_norm(self) -> float | None:
         """The last update's gradient norm before clipping. None without max_grad_norm."""
         return self._native.grad_norm()
+
+    @property
+    def accumulating(self) -> bool:
+        """Whether calls have accumulated since the last update."""
+        return self._native.accumulating()
 
     @property
     def replay_status(self) -> _C.ReplayStatus:
@@ -118,10 +132,12 @@ class TrainStep:
         return tensors, spec == self._batch_spec and len(tensors) == len(leaves)
 
     def _forward(self, inputs: Any, targets: Any) -> list[Tensor]:
-        if isinstance(inputs, Mapping):
-            outputs = self._model(**inputs)
-        else:
-            outputs = self._model(*inputs) if isinstance(inputs, tuple | list) else self._model(inputs)
+        before = self._view.settings() if self._replay else None
+        outputs = _model.call(self._model, inputs)
+        loss = self._loss_fn(outputs, targets)
+        if self._replay and self._view.settings() != before:
+            # Code that changes an attribute must run again, even when that has a value that it had before.
+            self._clock.__dict__["changes"] = self._clock.__dict__.get("changes", 0) + 1
         leaves, spec = pytree.tree_flatten(outputs)
         is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
 
@@ -130,4 +146,4 @@ class TrainStep:
             return pytree.tree_unflatten([next(each) if kept else None for kept in is_tensor], spec)
 
         self._rebuilders[sum(is_tensor)] = rebuild
-        return [self._loss_fn(outputs, targets), *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
+        return [loss, *(leaf for leaf in leaves if isinstance(leaf, Tensor))]

@@ -11,16 +11,16 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from lockstep import _C
+from lockstep import _C, _model
 
 
 class Optimizer(torch.optim.Optimizer):
-    _kind: ClassVar[str]
+    _algorithm: ClassVar[Callable[[], _C.OwnOptimizer]]
     _moments: ClassVar[tuple[str, ...]]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         super().__init__(params, defaults)
-        self._native = _C.OwnOptimizer(self._kind)
+        self._native = type(self)._algorithm()
         self._native.follow(self.param_groups)
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -35,11 +35,16 @@ class Optimizer(torch.optim.Optimizer):
         self._native.gather_state()
 
     def state_dict(self) -> dict[str, Any]:
+        if any(map(_model.is_piece, self._parameters())):
+            _model.refuse_state_dict()
         if self._native.is_sharded():
             raise _C.InputError(
                 "a TrainStep has sharded this optimizer's state over the ranks: "
                 "first call gather_state() on every rank"
             )
+        return self._state_dict()
+
+    def _state_dict(self) -> dict[str, Any]:
         for parameter in self._parameters():
             if (state := self._native.state_of(parameter)).step > 0:
                 moments = dict(zip(self._moments, state.moments, strict=False))
@@ -61,12 +66,15 @@ class Optimizer(torch.optim.Optimizer):
                 parameter, _C.ParameterState(int(saved.get("step", len(moments))), moments)
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        raise _C.InputError("this optimizer cannot be copied or pickled whole: use its state_dict()")
+
     def _parameters(self) -> Iterator[torch.Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
 
 
 class SGD(Optimizer):
-    _kind = "SGD"
+    _algorithm = _C.SGD
     _moments = ("momentum_buffer",)
 
     def __init__(
@@ -85,7 +93,7 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    _kind = "Adam"
+    _algorithm = _C.Adam
     _moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
     _weight_decay: ClassVar[float] = 0
 
@@ -106,5 +114,5 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    _kind = "AdamW"
+    _algorithm = _C.AdamW
     _weight_decay = 1e-2

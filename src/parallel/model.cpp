@@ -75,8 +75,8 @@ void Model::bind(const std::shared_ptr<Module>& module) {
   // A class that derives from it may have another forward().
   if (const Module& own = *module; typeid(own) == typeid(torch::nn::SequentialImpl))
     parts = [module] { return members_of(*module->as<torch::nn::Sequential>()); };
-  modes = [module] {
-    std::vector<bool> training;
+  settings = [module] {
+    std::vector<int64_t> training;
     module->apply([&](const Module& part) { training.push_back(part.is_training()); });
     return training;
   };

@@ -10,8 +10,7 @@ namespace {
 
 // All that a model's code is likely to depend on, and that can be seen without running it.
 std::vector<int64_t> facts_about(const parallel::Replica& replica) {
-  const std::vector<bool> modes = replica.model().modes();
-  std::vector<int64_t> facts(modes.begin(), modes.end());
+  std::vector<int64_t> facts = replica.model().settings();
   facts.push_back(at::autocast::is_autocast_enabled(at::kCPU)
                       ? static_cast<int>(at::autocast::get_autocast_dtype(at::kCPU))
                       : -1);

@@ -12,7 +12,6 @@ import subprocess
 import time
 import zlib
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
@@ -20,9 +19,9 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from support.fashion import FASHION
 from support.jobs import PATIENCE, clean_environment, eventually
 
-FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 CNN = "mnist-cnn --epochs 3 --batch-size 1"  # on 2 ranks, 3 x 251 steps
 
 

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from torchvision.datasets import ImageFolder
 sys.path.append(str(Path(__file__).parents[2] / "bench" / "peers"))
 from workloads import WORKLOADS, Gpt, next_token_loss, resnet
 
-FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 RECIPE = WORKLOADS["resnet18"]
 TIMM = "timm/resnet18.a1_in1k"
 SMALL = transforms.Compose([transforms.ToTensor(), transforms.Normalize(RECIPE.mean, RECIPE.std)])

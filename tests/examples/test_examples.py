@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 OUTPUTS = {
@@ -25,3 +28,14 @@ def test_the_example_that_takes_its_ranks_from_a_launcher(build, jobs):
     lines = jobs.run("--nproc-per-node 4", program).succeeds().splitlines()
     assert sorted(lines) == [f"rank {rank} has the sum 10" for rank in range(4)]
     assert jobs.start(program).succeeds() == "rank 0 has the sum 1\n"
+
+
+def test_five_changed_lines_give_the_losses_of_pytorchs_tutorial(jobs):
+    scripts = [
+        Path(__file__).parents[2] / f"examples/python/with_{name}.py" for name in ("pytorch", "lockstep")
+    ]
+    runs = [jobs.run("--nproc-per-node 2", script) for script in scripts]
+    theirs, ours = ([float(loss) for loss in re.findall(r"loss (\S+)", run.succeeds())] for run in runs)
+    assert len(ours) == 3 and ours == pytest.approx(theirs, rel=1e-3)
+    before, after = (script.read_text().splitlines()[1:] for script in scripts)
+    assert len(set(after) - set(before)) == 5

@@ -21,7 +21,7 @@ class Net(nn.Module):
         self.first = nn.Sequential(nn.Linear(6, 20), nn.BatchNorm1d(20), nn.Tanh(), nn.Dropout(0.2))
         self.last = nn.Linear(20, 3)
         self.middle, self.factor, self.calls, self.rng = middle, 1.0, 0, random.Random(0)
-        self.mask = torch.ones(20)
+        self.mask, self.scales = torch.ones(20), [1.0]
 
     def forward(self, x):
         return self.last(self.middle(self, self.first(x)))
@@ -72,6 +72,11 @@ CHANGES = {
     "buffer": lambda model: setattr(model.first[1], "running_mean", torch.ones(20)),
     "attribute": lambda model: setattr(model, "mask", torch.full((20,), 0.5)),
     "attribute's values": lambda model: model.mask.mul_(0.5),
+    "number": lambda model: setattr(model.first[3], "p", 0.6),
+    "item of a list": lambda model: model.scales.__setitem__(0, 0.5),
+    "function": lambda model: setattr(model, "middle", lambda self, x: -x),
+    "hook": lambda model: model.last.register_forward_hook(lambda _, __, outputs: outputs * 2),
+    "layer": lambda model: model.first.__setitem__(2, nn.ReLU()),
     "weights": lambda model: model.last.weight.detach().mul_(0.5),
 }
 
@@ -83,7 +88,7 @@ def test_a_change_between_steps_takes_effect_at_once(change):
             CHANGES[change](model)
 
     status = assert_as_eager(
-        Net(lambda self, x: x * self.mask), steps=20, between=between, replay_check_every=100
+        Net(lambda self, x: x * self.mask * self.scales[0]), steps=20, between=between, replay_check_every=100
     )
     assert status.repeated > 0
     assert status.notes == []
@@ -110,17 +115,36 @@ def count_calls(self, x):
     return x * 2 if self.calls > 11 else x
 
 
-def test_recording_every_step_follows_a_counter():
+def test_a_counter_in_forward_is_followed():
     model = Net(count_calls)
-    assert assert_as_eager(model, replay_check_every=1).programs_compiled == 2
+    assert assert_as_eager(model, replay_check_every=100).programs_compiled == 2
     assert model.calls == 14
 
 
-def test_a_constant_that_changes_unseen_is_reported_and_then_followed(capfd):
-    def between(model, index):
-        model.factor = 1 + (index >= 15) + (index >= 30)
+def test_an_attribute_that_forward_toggles_is_followed():
+    def toggle(self, x):
+        self.factor = -self.factor
+        return x * self.factor
 
-    model = Net(lambda self, x: x * self.factor)
+    assert assert_as_eager(Net(toggle), steps=40, replay_check_every=100).repeated == 0
+
+
+def test_an_attribute_of_the_loss_takes_effect_at_once():
+    loss_fn = nn.CrossEntropyLoss()
+
+    def between(model, index):
+        loss_fn.label_smoothing = 0.3 * (index >= 15)
+
+    assert assert_as_eager(Net(), steps=20, between=between, loss_fn=loss_fn, replay_check_every=100).repeated
+
+
+def test_a_constant_that_changes_unseen_is_reported_and_then_followed(capfd):
+    outside = {}
+
+    def between(model, index):
+        outside["factor"] = 1 + (index >= 15) + (index >= 30)
+
+    model = Net(lambda self, x: x * outside["factor"])
     _, status = train(model, True, 31, between, replay_check_every=100)
     assert status.programs_compiled == 3
     assert capfd.readouterr().err.count("may have missed for the last 7 steps") == 1

@@ -21,13 +21,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from support.fashion import FASHION
 from support.jobs import clean_environment, eventually, is_running
 
 BENCH = Path(__file__).parents[2] / "bench"
 sys.path.append(str(BENCH / "peers"))
 from workloads import WORKLOADS  # noqa: E402
 
-FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 VALID_IMAGES, VALID_LABELS = "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"
 

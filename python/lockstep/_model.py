@@ -1,0 +1,116 @@
+"""How the library sees, calls and shards a torch.nn.Module."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from torch import Tensor, nn
+
+from lockstep import _C
+from lockstep._backend import AnyGroup, init
+
+M = TypeVar("M", bound=nn.Module)
+
+# The attribute that marks a sharded model and its parameters.
+_SHARDED = "_lockstep_sharded"
+
+
+def view(model: nn.Module, persistent_only: bool = False, also_watched: Sequence[nn.Module] = ()) -> _C.Model:
+    """The caller keeps the model alive."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    return _C.Model(model, vars(model).get(_SHARDED), persistent_only, list(also_watched))
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def count_samples(batch: Sequence[Tensor]) -> int:
+    if not batch or batch[0].dim() == 0:
+        raise _C.InputError("the first input is not a batch of samples: pass count")
+    return batch[0].shape[0]
+
+
+def require_unwrapped(model: nn.Module) -> None:
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise _C.InputError(
+            "Lockstep averages the gradients itself: pass the model without PyTorch's wrapper"
+        )
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return _SHARDED in vars(model)
+
+
+def is_piece(parameter: Tensor) -> bool:
+    return hasattr(parameter, _SHARDED)
+
+
+def refuse_state_dict(*_: object) -> NoReturn:
+    raise _C.InputError(
+        "the model is sharded, so a state_dict() would hold one rank's pieces: "
+        "use lockstep.save and lockstep.load, or a Checkpointer"
+    )
+
+
+def in_pass(model: nn.Module, body: Callable[[], Any]) -> Any:
+    """Runs code that may call the model. If that is sharded, every rank must."""
+    if not is_sharded(model) or vars(model)[_SHARDED].in_pass():
+        return body()
+    results = []
+    vars(model)[_SHARDED].run(lambda: results.append(body()))
+    return results[0]
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists and sequences."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward:
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+def shard(
+    model: M, units: Iterable[nn.Module] | None = None, *, shards: int | None = None, group: AnyGroup = None
+) -> M:
+    """Divides the model's weights among ranks, in place, for a TrainStep. Every rank calls this.
+
+    A unit has its whole weights only during its own forward and backward passes. By default the units are the
+    members of the outermost ModuleLists and Sequentials. With fewer `shards` than ranks there are replicas.
+    """
+    require_unwrapped(model)
+    world = init(group)
+    chosen = dict.fromkeys(_blocks(model) if units is None else units)
+    if not set(chosen) <= set(model.modules()) - {model}:
+        raise _C.InputError("each unit must be a module within the model")
+
+    def parameters_of(module: nn.Module) -> Iterator[Tensor]:
+        yield from (parameter for parameter in module._parameters.values() if parameter is not None)
+        for child in module._modules.values():
+            if child is not None and child not in chosen:
+                yield from parameters_of(child)
+
+    owned = {unit: parameters for unit in chosen if (parameters := list(parameters_of(unit)))}
+    native = _C.Sharded(world, view(model), list(owned.values()), world.size if shards is None else shards)
+    vars(model)[_SHARDED] = native
+    for index, unit in enumerate(owned):
+        unit.register_forward_pre_hook(lambda *_, at=index: native.enter(at), prepend=True)  # type: ignore[misc]
+        unit.register_forward_hook(lambda *_, at=index: native.leave(at))  # type: ignore[misc]
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            setattr(parameter, _SHARDED, True)
+        module.register_state_dict_pre_hook(refuse_state_dict)
+    forward = model.forward
+
+    @functools.wraps(forward)
+    def collective_forward(*args: Any, **kwargs: Any) -> Any:
+        return in_pass(model, lambda: forward(*args, **kwargs))
+
+    model.forward = collective_forward
+    return model
