@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from support.fashion import FASHION
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
