@@ -21,7 +21,7 @@ if(torch_beside)
 endif()
 list(APPEND search ${LOCKSTEP_TORCH_DIR}/lib)
 # CMake adds the other libraries' folders, except those in the checkout, where scripts/setup may put them.
-file(GLOB set_up .deps/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE} .venv/lib/*/site-packages/nvidia/cu[0-9]*/lib)
+file(GLOB set_up .deps/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE} ${LOCKSTEP_TORCH_DIR}/../nvidia/cu[0-9]*/lib)
 list(APPEND search ${set_up})
 
 # The build folder has the same layout, so one search path serves both. To change it when installing, CMake would

@@ -100,8 +100,8 @@ def shard(
     native = _C.Sharded(world, view(model), list(owned.values()), world.size if shards is None else shards)
     vars(model)[_SHARDED] = native
     for index, unit in enumerate(owned):
-        unit.register_forward_pre_hook(lambda *_, at=index: native.enter(at), prepend=True)  # type: ignore[misc]
-        unit.register_forward_hook(lambda *_, at=index: native.leave(at))  # type: ignore[misc]
+        unit.register_forward_pre_hook(lambda *_, at=index: native.enter(at), prepend=True)
+        unit.register_forward_hook(lambda *_, at=index: native.leave(at))
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             setattr(parameter, _SHARDED, True)

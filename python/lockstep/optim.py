@@ -93,7 +93,7 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    _algorithm = _C.Adam
+    _algorithm: ClassVar[Callable[[], _C.OwnOptimizer]] = _C.Adam
     _moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
     _weight_decay: ClassVar[float] = 0
 

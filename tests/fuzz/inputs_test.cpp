@@ -16,7 +16,8 @@ TEST(Parsers, TakeTheSoundInputsAndRefuseTheUnsoundWithAnError) {
   const fs::path folder = fs::temp_directory_path() / ("lockstep-parsers-" + std::to_string(getpid()));
   fs::create_directory(folder);
   for (const auto& [name, parse] : parsers()) {
-    for (const fs::path input : fs::directory_iterator(fs::path(LOCKSTEP_FUZZ_INPUTS) / name)) {
+    for (const auto& entry : fs::directory_iterator(fs::path(LOCKSTEP_FUZZ_INPUTS) / name)) {
+      const fs::path& input = entry.path();
       std::ifstream file(input, std::ios::binary);
       const std::string bytes(std::istreambuf_iterator<char>(file), {});
       if (input.filename().string().starts_with("sound")) {
