@@ -69,7 +69,6 @@ void Exchange::reset() {
   if (last_gather_ >= 0) jobs_[last_gather_].next = -1;
   last_gather_ = -1;
   ahead_.reset();
-  reducing_ = {};
 }
 
 void Exchange::await_turn(int64_t job) {

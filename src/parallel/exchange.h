@@ -26,7 +26,7 @@ class Exchange {
   void reduce(Flat& flat);
   /// Returns once every rank has called it, and all that they asked for is done.
   void settle();
-  /// Forgets what was under way.
+  /// Forgets what it has fetched ahead.
   void reset();
 
  private:

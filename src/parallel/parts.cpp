@@ -133,6 +133,11 @@ Part recomputed(Part part) {
       once.parameters.push_back(parameter);
   }
   part.forward = [once](const at::Tensor& inputs) {
+    for (const at::Tensor& parameter : once.parameters) {
+      const parallel::Piece* piece = parallel::piece_of(parameter);
+      if (piece != nullptr && parameter.sizes() != at::IntArrayRef(piece->sizes))
+        throw InputError("a recomputed part cannot contain a Unit: give the Unit the option recompute");
+    }
     const bool is_needed =
         at::GradMode::is_enabled() &&
         (inputs.requires_grad() || std::ranges::any_of(once.parameters, &at::Tensor::requires_grad));

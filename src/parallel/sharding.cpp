@@ -118,6 +118,7 @@ void Sharding::require_joinable() const {
 }
 
 void Sharding::pass(const std::function<void()>& body) {
+  if (in_pass_) return body();
   begin_pass();
   try {
     for (Flat& flat : flats_) {

@@ -87,6 +87,13 @@ def test_the_other_models_train_in_sharded_stages(lockstep, photos, model):
     assert 0 < epoch["valid_loss"] < 2 and epoch["valid_samples"] == 4
 
 
+def test_toy_is_timed_in_stages(lockstep):
+    [result] = lockstep("bench train toy --nproc 2 --stages 2 --batch-size 4 --seconds 0.01")
+    assert 0.9 < result["loss"] < 1.5 and result["samples_per_second"] == pytest.approx(
+        4e3 / result["step_ms"], rel=0.05
+    )
+
+
 def test_a_dry_run_counts_the_state_and_trains_nothing(lockstep, jobs, tmp_path):
     size = 4 * sum(parameter.numel() for parameter in Gpt().parameters())
     ranks = lockstep("train gpt --dry-run --nproc 8 --shard full --shards 4 --batch-size 1")

@@ -73,6 +73,9 @@ TEST_P(Sharding, RanksThatRunDifferentUnitsGetTheResultOfOneProcess) {
     const at::Tensor inputs = samples(2, 0).inputs;
     model.run(
         [&] { EXPECT_LT(distance(own.run(inputs, world.rank()), alone.run(inputs, world.rank())), 1e-10); });
+    const Part around = recomputed(Part(own.right));
+    EXPECT_THAT(error_of([&] { model.run([&] { around.forward(inputs); }); }),
+                HasSubstr("cannot contain a Unit"));
     EXPECT_THAT(error_of([&] { own.left(inputs); }), HasSubstr("the model is sharded"));
   });
 }

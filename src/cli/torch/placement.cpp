@@ -12,6 +12,9 @@
 namespace lockstep::cli {
 namespace {
 
+// Under a launcher, --nproc may count only this host's.
+int ranks_for(int nproc) { return current_job().size > 1 ? current_job().size : nproc; }
+
 Layout layout_of(const LayoutFlags& flags, int ranks, int64_t batch_size) {
   const bool full = flags.shard == "full";
   if (flags.shards && !full) throw InputError("--shards is for --shard full");
@@ -55,7 +58,8 @@ bool is_plain(const LayoutFlags& flags) {
   return flags.shard != "full" && flags.stages == 1 && flags.micro_batches.value_or(1) == 1;
 }
 
-void check_layout(const LayoutFlags& flags, const Task& task, int ranks) {
+void check_layout(const LayoutFlags& flags, const Task& task, int nproc) {
+  const int ranks = ranks_for(nproc);
   const Layout layout = layout_of(flags, ranks, task.workload.batch_size);
   try {
     layout.shape.replicas(ranks);
@@ -72,7 +76,7 @@ void dry_run(const TrainFlags& flags, const Task& task) {
   if (job.rank != 0) return;
   use_caching_allocator();
   const int64_t batch_size = task.workload.batch_size;
-  Layout layout = layout_of(flags.layout, flags.nproc, batch_size);
+  Layout layout = layout_of(flags.layout, ranks_for(flags.nproc), batch_size);
   layout.shards_share_a_host = job.local_size == job.size || job.local_size % layout.shape.shards == 0;
   layout.moments = !task.workload.momentum ? 2 : *task.workload.momentum != 0;
   Model model = without_weights(task);

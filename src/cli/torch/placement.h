@@ -10,7 +10,7 @@ namespace lockstep::cli {
 bool is_plain(const LayoutFlags& flags);
 
 /// Throws an InputError if the flags do not fit the ranks or the task's model. Starts no thread.
-void check_layout(const LayoutFlags& flags, const Task& task, int ranks);
+void check_layout(const LayoutFlags& flags, const Task& task, int nproc);
 
 /// Prints what each rank would need to train.
 void dry_run(const TrainFlags& flags, const Task& task);
