@@ -38,6 +38,7 @@ Passes::Results Passes::run(const parallel::Replica& replica, int64_t count, con
 
   const std::vector<parallel::Slot*>& slots = replica.buckets().slots();
   std::vector<bool> had_gradient;
+  had_gradient.reserve(slots.size());
   for (const parallel::Slot* slot : slots) had_gradient.push_back(slot->has_gradient());
   const auto body = [&] {
     // The player may stop this and start it again.

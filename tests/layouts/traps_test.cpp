@@ -112,7 +112,7 @@ TEST_P(Sharding, AUnitHasItsWholeWeightsOnlyWhileItRunsAndAutocastKeepsNoCopy) {
         const at::Tensor& weight = all[2 * unit];
         EXPECT_EQ(weight.dim(), 1);
         model.enter(unit);
-        const c10::Storage whole = weight.storage();
+        const c10::Storage whole = weight.detach().storage();
         const c10::Storage cast = at::autocast::cached_cast(at::kBFloat16, weight, at::kCPU).storage();
         x = at::linear(x, weight, all[2 * unit + 1]);
         model.leave(unit);

@@ -17,8 +17,8 @@ void dry_run(const TrainFlags& flags, const Task& task);
 
 /// A model on the ranks, as the flags say.
 struct Placement {
-  /// For a model that is not plain, `model` may have been spread. Collective.
-  Placement(const Group& world, const Model& model, const LayoutFlags& flags, const data::Dataset& data,
+  /// For a model that is not plain, `whole` may have been spread. Collective.
+  Placement(const Group& world, const Model& whole, const LayoutFlags& flags, const data::Dataset& data,
             int64_t batch_size);
 
   Mesh mesh;
