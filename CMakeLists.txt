@@ -4,7 +4,10 @@ project(lockstep VERSION 0.1.0 LANGUAGES C CXX)
 option(LOCKSTEP_TESTS "Build the tests, examples and benchmark peers" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_PYTHON "Build the Python package" ${PROJECT_IS_TOP_LEVEL})
 
+option(LOCKSTEP_CUDA "Build the GPU module, if nvcc and a CUDA build of torch are there" ON)
+
 include(cmake/settings.cmake)
+include(cmake/bundles.cmake)
 include(cmake/torch.cmake)
 include(cmake/dependencies.cmake)
 
@@ -21,10 +24,14 @@ target_include_directories(lockstep PRIVATE src)
 target_link_libraries(lockstep PUBLIC lockstep_core)
 lockstep_use_torch(lockstep PUBLIC)
 
-foreach(layer support kernels compute replay shm cluster launch comm data parallel optim step checkpoint journal cli)
+foreach(layer support kernels compute device replay shm cluster launch comm data parallel optim step checkpoint
+              journal cli)
   add_subdirectory(src/${layer})
 endforeach()
 
+if(LOCKSTEP_CUDA)
+  add_subdirectory(src/cuda)
+endif()
 if(LOCKSTEP_PYTHON)
   add_subdirectory(python)
 endif()

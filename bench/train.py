@@ -2,7 +2,8 @@
 
 PyTorch runs twice: as DDP on as many ranks, and as one process with all the cores and the whole batch. Memory
 is the peak PSS of all Lockstep's processes, and of DDP's ranks without torchrun. Reading it takes time, so it
-has a run of its own. With --python, Lockstep is timed through Python, on any model of peers/.
+has a run of its own. With --python, Lockstep is timed through Python, on any model of peers/. On a GPU
+the peers are a CUDA graph captured by hand, without and with torch.compile.
 """
 
 from __future__ import annotations
@@ -79,6 +80,8 @@ def main() -> None:
     parser.add_argument("--lockstep", default=str(HERE.parent / "build" / "bin" / "lockstep"))
     parser.add_argument("--python", action="store_true")
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--no-memory", action="store_true")
     args = parser.parse_args()
 
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or sys.maxsize)
@@ -89,19 +92,29 @@ def main() -> None:
     ours = Side(command, {"OMP_NUM_THREADS": str(threads)}, count_launcher=True)
     if args.python:
         ours = Side(pytorch(args.nproc, threads, 1, [*flags, "--mode=lockstep"]).command, ours.environment)
-    ddp, single = pytorch(args.nproc, threads, 1, flags), pytorch(1, cores, args.nproc, flags)
+    peers = {
+        "DDP": pytorch(args.nproc, threads, 1, flags),
+        "One process": pytorch(1, cores, args.nproc, flags),
+    }
+    weighed = {"Lockstep": ours, "DDP": peers["DDP"]}
+    if args.device == "cuda":
+        peers = {
+            mode: pytorch(args.nproc, threads, 1, [*flags, f"--mode={mode}"]) for mode in ("graphed", "both")
+        }
+    if args.device == "cuda" or args.no_memory:
+        weighed = {}
 
-    print(
-        "| Workload | Lockstep, ms | DDP, ms | Ratio | One process, ms | Ratio | Lockstep, MiB | DDP, MiB |"
-    )
-    print("| --- " * 8 + "|", flush=True)
+    titles = ["Workload", "Lockstep, ms", *(title for name in peers for title in (f"{name}, ms", "Ratio"))]
+    titles += [f"{name}, MiB" for name in weighed]
+    print("|", " | ".join(titles), "|\n" + "| --- " * len(titles) + "|", flush=True)
     for workload in args.workloads:
-        arguments = [workload, f"--data={args.data}", f"--seconds={args.seconds}"]
-        memory = [side.peak_mib(arguments) for side in (ours, ddp)]
-        rounds = [[side.step_ms(arguments) for side in (ddp, ours, single)] for _ in range(args.rounds)]
-        cells = [f"`{workload}`", f"{median(times[1] for times in rounds):.3g}"]
+        arguments = [workload, f"--data={args.data}", f"--seconds={args.seconds}", f"--device={args.device}"]
+        memory = [side.peak_mib(arguments) for side in weighed.values()]
+        first, second = peers.values()
+        rounds = [[side.step_ms(arguments) for side in (first, ours, second)] for _ in range(args.rounds)]
+        cells = [f"`{workload}`", f"{median(times[1] for times in rounds):.4g}"]
         for peer in (0, 2):
-            cells.append(f"{median(times[peer] for times in rounds):.3g}")
+            cells.append(f"{median(times[peer] for times in rounds):.4g}")
             cells.append(f"{median(times[peer] / times[1] for times in rounds):.2f}")
         print("|", " | ".join(cells + [f"{mib:.0f}" for mib in memory]), "|", flush=True)
 

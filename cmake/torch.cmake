@@ -31,4 +31,5 @@ target_precompile_headers(lockstep_pch PRIVATE <torch/torch.h> <fmt/format.h> <f
 function(lockstep_use_torch target scope)
   target_link_libraries(${target} ${scope} lockstep_torch)
   target_precompile_headers(${target} REUSE_FROM lockstep_pch)
+  lockstep_bundle(${target})
 endfunction()

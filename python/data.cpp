@@ -62,6 +62,7 @@ void bind_datasets(py::module_& module) {
                   })
       .def("reordered", reordered)
       .def("__len__", &Dataset::size)
+      .def("to", &Dataset::to, WithoutGil())
       .def(
           "batch",
           [](const Dataset& self, const std::vector<int64_t>& indices, uint64_t key) {

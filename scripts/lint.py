@@ -52,7 +52,7 @@ def with_headers(source: Path, flags: list[str]) -> list[Path]:
     for path in found:
         for name in INCLUDE.findall(path.read_text()):
             candidates = (folder / name for folder in [path.parent, *folders])
-            header = next((candidate for candidate in candidates if candidate.is_file()), None)
+            header = next((candidate.resolve() for candidate in candidates if candidate.is_file()), None)
             if header and header not in found:
                 found.append(header)
     return found
@@ -88,7 +88,14 @@ class Tidy:
         if self.uses_torch(source):
             flags += ["-include-pch", str(self.precompiled)]
         stamp = self.stamp(source)
-        command = [str(CLANG / "clang-tidy"), "--quiet", str(source), "--", *flags]
+        command = [
+            str(CLANG / "clang-tidy"),
+            "--quiet",
+            "--config-file=.clang-tidy",
+            str(source),
+            "--",
+            *flags,
+        ]
         result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
         if result.returncode == 0:
             stamp.touch()
@@ -96,12 +103,24 @@ class Tidy:
             print(result.stdout or result.stderr, flush=True)
         return result.returncode == 0
 
+    def units(self) -> dict[Path, Path]:
+        """For each source, what the build compiles it in: itself, or a bundle."""
+        units = {source: source for source in self.entries}
+        for bundle in self.entries:
+            if bundle.is_relative_to(self.build / "bundles"):
+                units |= {
+                    (bundle.parent / name).resolve(): bundle for name in INCLUDE.findall(bundle.read_text())
+                }
+        return units
+
     def check_all(self, sources: list[Path]) -> bool:
-        if unbuilt := [str(source.relative_to(ROOT)) for source in sources if source not in self.entries]:
+        units = self.units()
+        if unbuilt := [str(source.relative_to(ROOT)) for source in sources if source not in units]:
             print("clang-tidy cannot check what the build leaves out:", *unbuilt)
         CACHE.mkdir(parents=True, exist_ok=True)
-        changed = [source for source in sources if source in self.entries and not self.stamp(source).exists()]
-        print(f"clang-tidy: {len(changed)} of {len(sources)} files to check", flush=True)
+        wanted = sorted({units[source] for source in sources if source in units})
+        changed = [unit for unit in wanted if not self.stamp(unit).exists()]
+        print(f"clang-tidy: {len(changed)} of {len(wanted)} units to check", flush=True)
         if any(map(self.uses_torch, changed)):
             _ = self.precompiled
         with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -117,7 +136,7 @@ def main() -> None:
     args = parser.parse_args()
     sources = [source for source in files("*.cpp") if re.search(args.only, str(source.relative_to(ROOT)))]
     passed = {
-        "clang-format": run(CLANG / "clang-format", "--dry-run", "--Werror", *files("*.cpp", "*.h")),
+        "clang-format": run(CLANG / "clang-format", "--dry-run", "--Werror", *files("*.cpp", "*.cu", "*.h")),
         "ruff check": run(sys.executable, "-m", "ruff", "check", "--quiet"),
         "ruff format": run(sys.executable, "-m", "ruff", "format", "--quiet", "--diff"),
         "mypy": run(sys.executable, "-m", "mypy", "--no-error-summary"),

@@ -22,6 +22,7 @@ function(lockstep_test name)
   lockstep_core_test(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_support)
   target_precompile_headers(${name} REUSE_FROM test_support)
+  lockstep_bundle(${name})
 endfunction()
 
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)

@@ -1,10 +1,11 @@
-"""Steady training speed of well-tuned PyTorch on the CPU.
+"""Steady training speed of well-tuned PyTorch.
 
     torchrun --standalone --nproc-per-node 2 train_ddp.py mnist-cnn --data DIR
 
 The data is held as tensors and transformed a batch at a time. Models are channels-last, the optimizer is
 fused, gradients are bucket views, the graph is static, and no step reads a value. bench/train.py also tunes
-malloc for it. The mode "lockstep" gives the same model and batches to Lockstep's TrainStep.
+malloc for it. On a GPU, "graphed" captures the whole step as a CUDA graph, and "both" compiles it first. The
+mode "lockstep" gives the same model and batches to Lockstep's TrainStep.
 """
 
 from __future__ import annotations
@@ -30,22 +31,25 @@ Step = Callable[[], Tensor]
 MODELS = WORKLOADS | OTHER_MODELS
 
 
-def batches(samples: Samples, work: Workload, stages: int = 1) -> Callable[[], Samples]:
-    x, y = samples
-    order = torch.randperm(len(y))[dist.get_rank() // stages :: dist.get_world_size() // stages]
-    cursor = torch.arange(work.batch)
+def batches(samples: Samples, work: Workload, stages: int = 1, device: str = "cpu") -> Callable[[], Samples]:
+    x, y = (tensor.to(device) for tensor in samples)
+    order = torch.randperm(len(y))[dist.get_rank() // stages :: dist.get_world_size() // stages].to(device)
+    cursor = torch.arange(work.batch, device=device)
     if x.dtype == torch.uint8:
         x = (F.pad(x, (4,) * 4) if work.augment else x).permute(0, 2, 3, 1).contiguous()
-    side = torch.arange(32)
-    scale = 1 / (255 * torch.tensor(work.std))
-    shift = -torch.tensor(work.mean) * 255 * scale
+    side = torch.arange(32, device=device)
+    scale = 1 / (255 * torch.tensor(work.std, device=device))
+    shift = -torch.tensor(work.mean, device=device) * 255 * scale
 
     def next_batch() -> Samples:
         picked = order[cursor]
         cursor.add_(work.batch).remainder_(len(order))
         if work.augment:
-            top, left = torch.randint(9, (2, work.batch, 1))
-            rows, columns = top + side, left + torch.where(torch.rand(work.batch, 1) < 0.5, 31 - side, side)
+            top, left = torch.randint(9, (2, work.batch, 1), device=device)
+            rows, columns = (
+                top + side,
+                left + torch.where(torch.rand(work.batch, 1, device=device) < 0.5, 31 - side, side),
+            )
             inputs = x[picked[:, None, None], rows[:, :, None], columns[:, None, :]]
         else:
             inputs = x.index_select(0, picked)
@@ -56,10 +60,24 @@ def batches(samples: Samples, work: Workload, stages: int = 1) -> Callable[[], S
     return next_batch
 
 
+def captured(step: Step) -> Step:
+    for _ in range(12):  # as DDP needs before a capture
+        step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        loss = step()
+
+    def launch() -> Tensor:
+        graph.replay()
+        return loss
+
+    return launch
+
+
 def build_step(work: Workload, args: argparse.Namespace) -> Step:
     model = work.model()
-    next_batch = batches(work.data(args.data), work)
-    model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    next_batch = batches(work.data(args.data), work, device=args.device)
+    model = model.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if args.mode == "lockstep":
         import lockstep
 
@@ -69,13 +87,15 @@ def build_step(work: Workload, args: argparse.Namespace) -> Step:
         return lambda: train_step(*next_batch())
     if dist.get_world_size() > 1:
         model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
-    optimizer = work.optimizer(model.parameters(), fused=True, **work.options)
+    graphed = args.mode in ("graphed", "both")
+    capturable = {"capturable": True} if graphed and work.optimizer is torch.optim.AdamW else {}
+    optimizer = work.optimizer(model.parameters(), fused=True, **work.options, **capturable)
 
     def mean_loss(inputs: Tensor, targets: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16, args.bf16):
+        with torch.autocast(args.device, torch.bfloat16, args.bf16, cache_enabled=not graphed):
             return work.loss(model(inputs), targets)
 
-    forward = torch.compile(mean_loss) if args.mode == "compiled" else mean_loss
+    forward = torch.compile(mean_loss) if args.mode in ("compiled", "both") else mean_loss
 
     def step() -> Tensor:
         optimizer.zero_grad()
@@ -84,7 +104,7 @@ def build_step(work: Workload, args: argparse.Namespace) -> Step:
         optimizer.step()
         return loss.detach()
 
-    return step
+    return captured(step) if graphed else step
 
 
 def seconds_for(step: Step, count: int) -> tuple[float, float]:
@@ -93,9 +113,10 @@ def seconds_for(step: Step, count: int) -> tuple[float, float]:
     start = time.perf_counter()
     for _ in range(count):
         loss = step()
-    elapsed = torch.tensor(time.perf_counter() - start)
+    last = loss.item()
+    elapsed = torch.tensor(time.perf_counter() - start, device=loss.device)
     dist.all_reduce(elapsed, dist.ReduceOp.MAX)
-    return elapsed.item(), loss.item()
+    return elapsed.item(), last
 
 
 def report(name: str, build: Callable[[], Step], samples: int, args: argparse.Namespace) -> None:
@@ -124,7 +145,10 @@ def report(name: str, build: Callable[[], Step], samples: int, args: argparse.Na
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=MODELS)
-    parser.add_argument("--mode", default="tuned", choices=["tuned", "compiled", "lockstep"])
+    parser.add_argument(
+        "--mode", default="tuned", choices=["tuned", "compiled", "graphed", "both", "lockstep"]
+    )
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--data", type=Path, required=True, help="holds mnist/ and cifar10/")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--batch-factor", type=int, default=1, help="lets one process take N ranks' batch")
@@ -133,7 +157,13 @@ def main() -> None:
 
     if args.mode == "lockstep":
         import lockstep  # noqa: F401
-    dist.init_process_group("lockstep" if args.mode == "lockstep" else "gloo")
+    if args.device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_stream(torch.cuda.Stream())
+        torch.backends.cudnn.benchmark = True
+    dist.init_process_group(
+        "lockstep" if args.mode == "lockstep" else "nccl" if args.device == "cuda" else "gloo"
+    )
     for name in args.workloads:
         work = dataclasses.replace(MODELS[name], batch=MODELS[name].batch * args.batch_factor)
         report(name, partial(build_step, work, args), work.batch * dist.get_world_size(), args)

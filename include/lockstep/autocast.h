@@ -4,6 +4,7 @@
 #include <c10/core/ScalarType.h>
 
 #include <optional>
+#include <vector>
 
 namespace lockstep {
 
@@ -11,16 +12,21 @@ namespace lockstep {
 /// `dtype`, and weights and gradients keep theirs. Cover the forward pass and the loss, but not backward.
 class Autocast {
  public:
-  /// With no dtype, autocast is off.
-  explicit Autocast(std::optional<at::ScalarType> dtype = at::kBFloat16, at::DeviceType device = at::kCPU);
+  /// With no dtype, autocast is off. With no device, it is for both the CPU and CUDA.
+  explicit Autocast(std::optional<at::ScalarType> dtype = at::kBFloat16,
+                    std::optional<at::DeviceType> device = {});
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
   ~Autocast();
 
  private:
-  at::DeviceType device_;
-  bool was_enabled_;
-  at::ScalarType dtype_before_;
+  struct Setting {
+    at::DeviceType device;
+    bool is_enabled;
+    at::ScalarType dtype;
+  };
+
+  std::vector<Setting> before_;
 };
 
 }  // namespace lockstep

@@ -62,7 +62,17 @@ class Dataset {
 
   int64_t size() const { return size_; }
   /// Throws an InputError for an index out of range.
-  Batch batch(at::IntArrayRef indices, uint64_t key = 0) const;
+  Batch batch(at::IntArrayRef indices, uint64_t key = 0) const { return deliver(fetch(indices, key)); }
+  /// The two halves of batch(): that which any thread may do, and any copy to a GPU, on the current stream.
+  Batch fetch(at::IntArrayRef indices, uint64_t key) const;
+  Batch deliver(const Batch& fetched) const;
+
+  /// The same samples, with batches on `device`. Tensors and images that fit a GPU are moved there whole.
+  Dataset to(at::Device device) const;
+  /// Makes a copy of a data set that lies on a GPU, or gives nothing.
+  using Move = std::function<std::optional<Dataset>(at::Device)>;
+  /// The same samples, for which to() first tries `move`.
+  Dataset with_move(Move move) const;
 
   /// The same samples, for a loader to fetch early, on several threads at once.
   Dataset with_prefetch() const;
@@ -72,8 +82,12 @@ class Dataset {
   static Dataset from_examples(std::optional<size_t> size,
                                const std::function<Batch(const std::vector<size_t>&)>& fetch);
 
+  Batch gather(at::IntArrayRef indices, uint64_t key) const;
+
   int64_t size_;
   KeyedGather gather_;
+  Move move_;
+  std::optional<at::Device> device_;
   bool prefetch_ = false;
 };
 

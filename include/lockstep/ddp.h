@@ -11,7 +11,7 @@ namespace lockstep {
 struct DDPOptions {
   /// Smaller buckets start to travel sooner; larger ones need fewer calls.
   size_t bucket_bytes = size_t{25} << 20;
-  /// Whether to reduce buckets while backward goes on. By default, only in a group of several hosts: within
+  /// Whether to reduce buckets while backward goes on. By default, only on GPUs or several hosts: within
   /// a host, reducing takes the very cores that backward runs on.
   std::optional<bool> overlap;
   /// Whether every rank takes rank 0's buffers after each backward pass.

@@ -42,7 +42,8 @@ struct GroupOptions {
 /// A set of ranks that communicate: a cheap handle, whose copies are the same group.
 ///
 /// Every rank must make the same collective calls in the same order, and each call checks that they did.
-/// Tensors may have any strides. Results have the same bits on every rank and on every run.
+/// Tensors may have any strides, and be on the CPU or a GPU.
+/// Results have the same bits on every rank and on every run.
 class Group {
  public:
   using Tensor = at::Tensor;
@@ -94,6 +95,9 @@ class Group {
   ///
   ///     Work work = world.async([=] { world.all_reduce(tensor); });
   Work async(std::function<void()> collectives) const;
+  /// The same for tensors on `device`. On a GPU it runs on a stream of its own, after what is on the current
+  /// one, and waiting for it makes the current stream follow. Keep its tensors alive until then.
+  Work async(std::function<void()> collectives, at::Device device) const;
 
   // Messages from one rank with one tag arrive in order. The dtype and size must be the receiver's.
   void send(const Tensor& tensor, int destination, int tag = 0) const;

@@ -13,6 +13,7 @@
 #include "lockstep/data.h"
 #include "lockstep/data_parallel.h"
 #include "lockstep/ddp.h"
+#include "lockstep/device.h"
 #include "lockstep/download.h"
 #include "lockstep/error.h"
 #include "lockstep/file_lock.h"

@@ -29,6 +29,8 @@ class Meter {
  private:
   enum Sum { kSamples, kLoss, kLabels, kCorrect };
   std::array<double, 4> sums_ = {};
+  /// More of the same, on a GPU, until they are asked for. Never changed in place, as copies share it.
+  at::Tensor on_gpu_;
 };
 
 struct EvaluateOptions {

@@ -19,7 +19,7 @@ struct TrainStepOptions {
   std::optional<double> max_grad_norm;
   /// Whether every rank takes rank 0's buffers at each update.
   bool broadcast_buffers = true;
-  /// The dtype for Autocast around the forward pass and the loss. Only at::kBFloat16 needs no loss scaling.
+  /// The dtype for Autocast around the forward pass and the loss. With at::kHalf the loss is scaled.
   std::optional<at::ScalarType> autocast;
   size_t bucket_bytes = size_t{25} << 20;
   /// Takes the place of each bucket's reduction.

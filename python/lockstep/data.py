@@ -53,6 +53,10 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
         inputs, targets = self._native.batch([range(len(self))[index]], int(torch.randint(2**62, ())))
         return inputs[0], targets[0]
 
+    def to(self, device: torch.device | str) -> Dataset:
+        """The same samples, with batches on `device`. A set that fits a GPU is moved there whole."""
+        return Dataset(self._native.to(torch.device(device)))
+
 
 @dataclass(frozen=True)
 class Splits:

@@ -66,7 +66,15 @@ at::Tensor view_of(const Value& value) {
 }
 
 std::string meter_name(size_t index) { return fmt::format("meter.{}", index); }
-constexpr const char* kRandomName = "random.cpu";
+constexpr const char *kRandomName = "random.cpu", *kGpuRandomName = "random.gpu";
+
+// Undefined for a model on the CPU.
+at::Generator gpu_generator(const Model& model) {
+  for (const auto& [name, parameter] : model.parameters()) {
+    if (!parameter.is_cpu()) return at::globalContext().defaultGenerator(parameter.device());
+  }
+  return {};
+}
 
 void require_equal(std::string_view what, const json& stored, const json& own) {
   if (stored != own)
@@ -162,6 +170,13 @@ void plan_ranks(const Contents& contents, const TrainingState& state, const Grou
     at::Generator(at::detail::getDefaultCPUGenerator()).set_state(trial.get_state());
     if (is_new) parallel::branch_random_stream(rank);
   });
+  const at::Generator gpu = gpu_generator(state.model);
+  if (gpu.defined() && stored.contains(kGpuRandomName) && !is_new) {
+    const at::Tensor own = rows(kGpuRandomName)[group.rank()].clone();
+    if (own.sizes() != gpu.get_state().sizes())
+      throw InputError("its random state is for another kind of GPU");
+    steps.emplace_back([gpu, own] { at::Generator(gpu).set_state(own); });
+  }
 }
 
 }  // namespace
@@ -211,6 +226,8 @@ Snapshot::Snapshot(const TrainingState& state, int64_t step, const Group& group)
     files[kRanksFile].push_back({name, {{group.size(), length}, {length, 1}, group.rank() * length}, row});
   };
   add_row(kRandomName, at::detail::getDefaultCPUGenerator().get_state());
+  if (const at::Generator gpu = gpu_generator(state.model); gpu.defined())
+    add_row(kGpuRandomName, gpu.get_state());
   for (size_t i = 0; i < state.meters.size(); ++i) add_row(meter_name(i), state.meters[i]->sums());
   if (group.rank() > 0) return;
   for (const auto& [name, value] : state.values)
@@ -219,7 +236,8 @@ Snapshot::Snapshot(const TrainingState& state, int64_t step, const Group& group)
 
 void Snapshot::copy() {
   for (auto& [file, shares] : files) {
-    for (Share& share : shares) share.values = share.values.clone();
+    for (Share& share : shares)
+      share.values = share.values.to(at::device(at::kCPU), /*non_blocking=*/false, /*copy=*/true);
   }
 }
 

@@ -9,8 +9,8 @@
 
 #include <charconv>
 
-#include "checkpoint/atomic_file.h"
 #include "lockstep/file_lock.h"
+#include "support/atomic_file.h"
 
 namespace lockstep::checkpoint {
 namespace {

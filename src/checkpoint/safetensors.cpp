@@ -10,8 +10,8 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/atomic_file.h"
 #include "lockstep/checkpoint.h"
+#include "support/atomic_file.h"
 
 namespace lockstep {
 namespace {
@@ -47,7 +47,7 @@ constexpr TypeName kTypes[] = {
     {at::kFloat8_e5m2, "F8_E5M2"},
 };
 
-struct Entry {
+struct HeaderEntry {
   std::string name;
   at::ScalarType type;
   std::vector<int64_t> shape;
@@ -60,12 +60,13 @@ int64_t size_from(const json& value) {
   return value.get<int64_t>();
 }
 
-Entry parse_entry(const std::string& name, const json& fields) {
+HeaderEntry parse_entry(const std::string& name, const json& fields) {
   const auto dtype = fields.at("dtype").get<std::string>();
   const auto* type = std::ranges::find(kTypes, dtype, &TypeName::name);
   if (type == std::end(kTypes)) throw InputError(fmt::format("{:?} has the unknown dtype {:?}", name, dtype));
   const json& offsets = fields.at("data_offsets");
-  Entry entry{name, type->type, {}, uint64_t(size_from(offsets.at(0))), uint64_t(size_from(offsets.at(1)))};
+  HeaderEntry entry{
+      name, type->type, {}, uint64_t(size_from(offsets.at(0))), uint64_t(size_from(offsets.at(1)))};
   double bytes = c10::elementSize(entry.type);  // exact for any real file, and cannot wrap around
   for (const json& size : fields.at("shape").get_ref<const json::array_t&>()) {
     bytes *= entry.shape.emplace_back(size_from(size));
@@ -92,21 +93,21 @@ json read_header(std::istream& file, uint64_t file_bytes) {
 }
 
 // Their offsets are from the start of the file.
-std::vector<Entry> read_entries(std::istream& file, uint64_t file_bytes) {
+std::vector<HeaderEntry> read_entries(std::istream& file, uint64_t file_bytes) {
   const json header = read_header(file, file_bytes);
-  std::vector<Entry> entries;
+  std::vector<HeaderEntry> entries;
   for (const auto& [name, fields] : header.get_ref<const json::object_t&>()) {
     if (name != kMetadata) entries.push_back(parse_entry(name, fields));
   }
-  std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
+  std::ranges::sort(entries, {}, [](const HeaderEntry& entry) { return std::pair(entry.begin, entry.end); });
   uint64_t end = 0;
-  for (const Entry& entry : entries) {
+  for (const HeaderEntry& entry : entries) {
     if (entry.begin != std::exchange(end, entry.end)) throw InputError("its tensors overlap or leave a gap");
   }
   if (const uint64_t held = file_bytes - file.tellg(); held != end) {
     throw InputError(fmt::format("its header claims {} bytes of tensors, but it holds {}", end, held));
   }
-  for (Entry& entry : entries) entry.begin += file.tellg();
+  for (HeaderEntry& entry : entries) entry.begin += file.tellg();
   return entries;
 }
 
@@ -155,7 +156,7 @@ void checkpoint::write_lazily(const std::filesystem::path& path, const LazyTenso
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const uint64_t header_bytes = text.size();
 
-  checkpoint::AtomicFile file(path);
+  AtomicFile file(path);
   file.write({reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes});
   file.write(text);
   for (const auto& [name, lazy] : sorted) {
@@ -168,7 +169,7 @@ void checkpoint::write_lazily(const std::filesystem::path& path, const LazyTenso
 checkpoint::LazyTensors checkpoint::read_lazily(const std::filesystem::path& path) {
   return read_file(path, [&](const std::shared_ptr<std::ifstream>& file, uint64_t bytes) {
     LazyTensors tensors;
-    for (const Entry& entry : read_entries(*file, bytes)) {
+    for (const HeaderEntry& entry : read_entries(*file, bytes)) {
       tensors[entry.name] = {
           at::empty(entry.shape, at::device(at::kMeta).dtype(entry.type)), [file, path, entry] {
             at::Tensor tensor = at::empty(entry.shape, entry.type);

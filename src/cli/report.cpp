@@ -4,9 +4,9 @@
 
 #include <fstream>
 
-#include "checkpoint/atomic_file.h"
 #include "cli/commands.h"
 #include "lockstep/error.h"
+#include "support/atomic_file.h"
 
 namespace lockstep::cli {
 
@@ -33,7 +33,7 @@ int report(int argc, char** argv) {
                     "folder of a Journal",
                     folder.string(), journal::kHistoryFile));
   }
-  checkpoint::AtomicFile page(folder / "report.html");
+  AtomicFile page(folder / "report.html");
   page.write(journal::report(std::filesystem::canonical(folder).filename(), history));
   page.commit();
   fmt::print("{}\n", (folder / "report.html").string());

@@ -15,7 +15,13 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 using c10d::OpType;
 
-FuturePtr make_future() { return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors()); }
+at::Device device_of(const Tensors& tensors) { return tensors.empty() ? at::kCPU : tensors[0].device(); }
+
+FuturePtr make_future(const Tensors& results) {
+  const at::Device device = device_of(results);
+  return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
+                                                  std::vector(device.is_cpu() ? 0 : 1, device));
+}
 
 /// c10d numbers its reductions as we do. The group refuses the one that we lack, NCCL's PREMUL_SUM.
 ReduceOp op_of(const c10d::ReduceOp& op) {
@@ -63,7 +69,9 @@ class BackendWork final : public c10d::Work {
         work_(std::move(work)),
         future_(std::move(future)) {}
 
-  bool isCompleted() override { return (future_ && future_->completed()) || work_.is_completed(); }
+  bool isCompleted() override {
+    return (future_ && future_->completed() && future_->devices().empty()) || work_.is_completed();
+  }
   bool isSuccess() const override { return !exception(); }
   int sourceRank() const override { return work_.source_rank(); }
   Tensors result() override { return results_; }
@@ -87,7 +95,7 @@ class BackendWork final : public c10d::Work {
   FuturePtr getFuture() override {
     if (future_) return future_;
     if (c10d::isP2POp(opType_)) throw InputError("a send or a receive has no future: call wait() on it");
-    FuturePtr future = make_future();
+    FuturePtr future = make_future(results_);
     future->markCompleted(results_);
     return future;
   }
@@ -201,7 +209,7 @@ class Backend final : public c10d::Backend {
 
   WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
     const Tensors list = flatten(outputs);
-    return run(OpType::GATHER, options, list,
+    return run(OpType::GATHER, options.asyncOp, options.timeout, device_of(inputs), list,
                [list, input = only(inputs), root = options.rootRank](const Group& group) {
                  group.gather(list, input, root);
                });
@@ -264,11 +272,13 @@ class Backend final : public c10d::Backend {
 
   template <class CallOptions>
   WorkPtr run(OpType type, const CallOptions& options, Tensors results, Job job) {
-    return run(type, options.asyncOp, options.timeout, std::move(results), std::move(job));
+    const at::Device device = device_of(results);
+    return run(type, options.asyncOp, options.timeout, device, std::move(results), std::move(job));
   }
 
   /// A blocking call runs on its caller's thread, which PyTorch has freed of the GIL.
-  WorkPtr run(OpType type, bool is_async, std::chrono::milliseconds timeout, Tensors results, Job job) {
+  WorkPtr run(OpType type, bool is_async, std::chrono::milliseconds timeout, at::Device device,
+              Tensors results, Job job) {
     ++calls_;
     const Group group = this->group();
     if (timeout > kNoTimeout) {
@@ -283,16 +293,18 @@ class Backend final : public c10d::Backend {
       return c10::make_intrusive<BackendWork>(type, std::move(results));
     }
     has_run_async_ = true;
-    FuturePtr future = make_future();
-    Work work = group.async([group, future, results, job = std::move(job)] {
-      try {
-        job(group);
-      } catch (...) {
-        future->setError(std::current_exception());
-        throw;
-      }
-      future->markCompleted(results);
-    });
+    FuturePtr future = make_future(results);
+    Work work = group.async(
+        [group, future, results, job = std::move(job)] {
+          try {
+            job(group);
+          } catch (...) {
+            future->setError(std::current_exception());
+            throw;
+          }
+          future->markCompleted(results);
+        },
+        device);
     return c10::make_intrusive<BackendWork>(type, std::move(results), std::move(work), std::move(future));
   }
 

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include "comm/engine.h"
+#include "comm/device_collectives.h"
 #include "comm/gloo_wire.h"
 #include "lockstep/group.h"
 #include "lockstep/version.h"
@@ -17,6 +17,8 @@ namespace lockstep {
 struct comm::Origin {
   c10::intrusive_ptr<c10d::Store> store;
   GroupOptions options;
+  /// The same on all ranks, and that of no earlier group in the store.
+  std::string name;
 };
 
 namespace {
@@ -125,12 +127,13 @@ std::shared_ptr<Engine> connect(const c10::intrusive_ptr<c10d::Store>& store, in
     cards = trade_cards(*store, rank, cards[0], parts.wording, options.timeout);
     parts.topology = topology_of(cards, parts.wording);
   }
+  parts.origin->name = line_of(cards[0], 0);
   const std::vector<int>& members = parts.topology.hosts[parts.topology.host_of[rank]];
   const int seat = std::ranges::find(members, rank) - members.begin();
   parts.segment =
       handoff.join(std::string(line_of(cards[members[0]], 0)), members, seat, parts.wording, options.timeout);
   if (parts.topology.host_count() > 1) {
-    const auto fresh_keys = c10::make_intrusive<c10d::PrefixStore>(std::string(line_of(cards[0], 0)), store);
+    const auto fresh_keys = c10::make_intrusive<c10d::PrefixStore>(parts.origin->name, store);
     parts.wire = comm::connect_gloo(fresh_keys, rank, size, options);
   }
 
@@ -145,6 +148,10 @@ std::shared_ptr<Engine> connect(const c10::intrusive_ptr<c10d::Store>& store, in
 }
 
 }  // namespace
+
+c10::intrusive_ptr<c10d::Store> comm::fresh_store(Engine& engine, const std::string& purpose) {
+  return c10::make_intrusive<c10d::PrefixStore>(engine.origin().name + '/' + purpose, engine.origin().store);
+}
 
 Group::Group() : Group(nullptr, 0, 1) {}
 

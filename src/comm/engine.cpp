@@ -36,13 +36,24 @@ Engine::Engine(Parts parts)
       local_(host_, heap_),
       mailbox_(host_, [this](int rank) { return links_->state(rank, /*is_closed=*/false); }),
       collectives_(&local_),
-      sequencer_([this](const std::string& what) {
+      sequencer_(std::in_place, [this](const std::string& what) {
         host_.abort(fmt::format("rank {} {}", host_.wording().name(rank_), what));
       }) {
   if (!parts.wire) return;
   links_ = std::make_unique<Links>(host_, mailbox_, std::move(parts.wire));
   hierarchy_ = std::make_unique<Hierarchy>(host_, heap_, local_, links_->network(), topology_);
   collectives_ = hierarchy_.get();
+}
+
+// Both use the rest, and the tasks may use the GPU.
+Engine::~Engine() {
+  sequencer_.reset();
+  on_device.reset();
+}
+
+shm::Status::State Engine::state_of(int rank) {
+  const int seat = host_.seat_of(rank);
+  return seat >= 0 ? host_.status(seat).state : links_->state(rank, /*is_closed=*/false);
 }
 
 void Engine::check_owner() const {

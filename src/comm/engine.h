@@ -38,9 +38,11 @@ class Engine {
   shm::Heap& heap() { return heap_; }
   Sequencer& sequencer() {
     check_owner();
-    return sequencer_;
+    return *sequencer_;
   }
   Origin& origin() { return *origin_; }
+  shm::Collectives& on_host() { return *collectives_; }
+  shm::Status::State state_of(int rank);
 
   /// A collective call, from the moment that its turn comes. It has a number even if its arguments are then
   /// refused.
@@ -57,7 +59,7 @@ class Engine {
     /// To be asked once `call` is filled in.
     shm::Collectives* operator->() {
       engine_.host_.begin(call);
-      return engine_.collectives_;
+      return call.on_device ? engine_.on_device.get() : engine_.collectives_;
     }
 
     Call call;
@@ -75,6 +77,11 @@ class Engine {
     const std::scoped_lock lock(keeping_);
     kept_.push_back(std::move(memory));
   }
+
+  ~Engine();
+
+  /// Made by the first call with tensors on a GPU.
+  std::unique_ptr<shm::Collectives> on_device;
 
  private:
   explicit Engine(Parts parts);
@@ -94,7 +101,7 @@ class Engine {
   std::unique_ptr<Hierarchy> hierarchy_;
   shm::Collectives* collectives_;
   uint32_t calls_ = 0;
-  Sequencer sequencer_;
+  std::optional<Sequencer> sequencer_;
 };
 
 }  // namespace lockstep::comm

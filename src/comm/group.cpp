@@ -1,14 +1,14 @@
-// A group's operations: from tensors to the engine's bytes.
+// A group's collectives: from tensors to the engine's bytes.
 
 #include "lockstep/group.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/core/InferenceMode.h>
 #include <fmt/format.h>
 
-#include "comm/engine.h"
+#include "comm/device_collectives.h"
 #include "comm/tensors.h"
+#include "kernels/torch_dtype.h"
 
 namespace lockstep {
 namespace {
@@ -23,8 +23,22 @@ using shm::Operation;
 
 /// A collective call with its arguments.
 struct Collective : Engine::Round {
-  Collective(Engine& engine, Operation operation)
-      : Round(engine, operation), engine(engine), arguments(call, engine.size()) {}
+  /// The call stays on a GPU if `first` is on one, and if it can do the reduction.
+  Collective(Engine& engine, Operation operation, const at::Tensor& first, std::optional<ReduceOp> op = {})
+      : Round(engine, operation), engine(engine), arguments(call, engine.size()) {
+    if (!first.defined() || first.is_cpu()) return;
+    const auto dtype = kernels::dtype_of(first.scalar_type());
+    if (op && !(dtype && comm::can_reduce_on_device(*dtype, *op))) return;
+    device::accelerator_for(first.device());
+    if (!engine.on_device)
+      engine.on_device = std::make_unique<comm::DeviceCollectives>(engine, first.device());
+    arguments.place = static_cast<comm::DeviceCollectives&>(*engine.on_device).device();
+    call.on_device = true;
+  }
+  Collective(const Collective&) = delete;
+  ~Collective() noexcept(false) {
+    if (const auto deliver = arguments.take_deliveries(); deliver && !std::uncaught_exceptions()) deliver();
+  }
 
   /// For a call on one tensor, whose size is the same everywhere.
   Buffer only(const at::Tensor& tensor, Use use) {
@@ -71,7 +85,7 @@ struct Collective : Engine::Round {
     std::vector<std::vector<uint64_t>> all(size, counts);
     BufferList rows;
     for (auto& theirs : all) rows.push_back({theirs.data(), row});
-    (*this)->all_gather({}, rows, {counts.data(), row});
+    engine.on_host().all_gather({}, rows, {counts.data(), row});
 
     const shm::Wording& wording = engine.host().wording();
     std::string pairs;
@@ -94,9 +108,12 @@ BufferList parts(Arguments& arguments, const at::Tensor& whole, Use use) {
   return arguments.equal_parts(whole, use);
 }
 
+const at::Tensor& first_of(const at::Tensor& whole) { return whole; }
+at::Tensor first_of(const Group::Tensors& list) { return list.empty() ? at::Tensor() : list[0]; }
+
 template <class Outputs>
 void all_gather_on(Engine& engine, const Outputs& tensors, const at::Tensor& tensor) {
-  Collective round(engine, Operation::AllGather);
+  Collective round(engine, Operation::AllGather, tensor);
   Buffer input = round.only(tensor, Use::Read);
   const BufferList outputs = parts(round.arguments, tensors, Use::Write);
   round.uneven(outputs, {&input, 1}, [&] { round->all_gather(round.call, outputs, input); });
@@ -104,7 +121,7 @@ void all_gather_on(Engine& engine, const Outputs& tensors, const at::Tensor& ten
 
 template <class Inputs>
 void reduce_scatter_on(Engine& engine, const at::Tensor& tensor, const Inputs& tensors, ReduceOp op) {
-  Collective round(engine, Operation::ReduceScatter);
+  Collective round(engine, Operation::ReduceScatter, tensor, op);
   const Buffer output = round.only(tensor, Use::Write);
   BufferList inputs = parts(round.arguments, tensors, Use::Read);
   const kernels::Reduction reduction = round.arguments.reduction(op);
@@ -117,57 +134,11 @@ void exchange(Collective& round, const BufferList& outputs, BufferList& inputs) 
 
 template <class Side>
 void all_to_all_on(Engine& engine, const Side& output_tensors, const Side& input_tensors) {
-  Collective round(engine, Operation::AllToAll);
+  Collective round(engine, Operation::AllToAll, first_of(input_tensors));
   BufferList inputs = parts(round.arguments, input_tensors, Use::Read);
   for (const Buffer& input : inputs) round.call.count += round.arguments.count(input);
   exchange(round, parts(round.arguments, output_tensors, Use::Write), inputs);
 }
-
-shm::RequestPtr start_message(Engine& engine, Operation operation, const at::Tensor& tensor, int peer,
-                              int tag, bool will_wait) {
-  auto request = std::make_shared<shm::Request>();
-  request->call = {.operation = operation, .root = peer, .detail = static_cast<uint32_t>(tag)};
-  Arguments arguments(request->call, engine.size());
-  const bool is_send = operation == Operation::Send;
-  if (is_send || peer != kAnySource) arguments.rank(peer, is_send ? "destination" : "source");
-  request->peer.store(peer, std::memory_order_relaxed);
-  request->buffer = arguments.one(tensor, is_send ? Use::Read : Use::Write);
-  request->call.count = tensor.numel();
-  if (!will_wait) request->owner = std::make_shared<c10::Storage>(tensor.storage());
-  engine.start(request, will_wait);
-  try {
-    if (will_wait) engine.mailbox().wait(*request, std::nullopt);
-  } catch (...) {
-    // The request is still queued, and a late message may yet be written to its tensor.
-    engine.keep(std::make_shared<c10::Storage>(tensor.storage()));
-    throw;
-  }
-  return request;
-}
-
-class MessageWork final : public Work::State {
- public:
-  MessageWork(std::shared_ptr<Engine> engine, shm::RequestPtr request)
-      : engine_(std::move(engine)), request_(std::move(request)) {}
-
-  bool is_completed() override {
-    try {
-      return engine_->mailbox().test(*request_);
-    } catch (const CommError&) {
-      return true;
-    }
-  }
-  void wait(std::optional<std::chrono::milliseconds> timeout) override {
-    engine_->mailbox().wait(*request_, timeout);
-  }
-  int source_rank() const override {
-    return request_->call.operation == Operation::Recv ? request_->peer.load() : -1;
-  }
-
- private:
-  std::shared_ptr<Engine> engine_;
-  shm::RequestPtr request_;
-};
 
 }  // namespace
 
@@ -187,21 +158,21 @@ void Group::barrier() const {
 }
 
 void Group::broadcast(const Tensor& tensor, int root) const {
-  Collective round(*engine_, Operation::Broadcast);
+  Collective round(*engine_, Operation::Broadcast, tensor);
   round.call.root = round.arguments.rank(root, "root");
   const Buffer data = round.only(tensor, root == rank() ? Use::Read : Use::Write);
   round->broadcast(round.call, data, root);
 }
 
 void Group::all_reduce(const Tensor& tensor, ReduceOp op) const {
-  Collective round(*engine_, Operation::AllReduce);
+  Collective round(*engine_, Operation::AllReduce, tensor, op);
   const Buffer data = round.only(tensor, Use::Write);
   const kernels::Reduction reduction = round.arguments.reduction(op);
   round->reduce(round.call, reduction, data, shm::kEveryone);
 }
 
 void Group::reduce(const Tensor& tensor, int root, ReduceOp op) const {
-  Collective round(*engine_, Operation::Reduce);
+  Collective round(*engine_, Operation::Reduce, tensor, op);
   round.call.root = round.arguments.rank(root, "root");
   const Buffer data = round.only(tensor, root == rank() ? Use::Write : Use::Read);
   const kernels::Reduction reduction = round.arguments.reduction(op);
@@ -230,7 +201,7 @@ void Group::all_to_all(const Tensor& output, const Tensor& input) const {
 }
 
 void Group::gather(const Tensors& outputs, const Tensor& input, int root) const {
-  Collective round(*engine_, Operation::Gather);
+  Collective round(*engine_, Operation::Gather, input);
   round.call.root = round.arguments.rank(root, "root");
   BufferList inputs(size());
   inputs[root] = round.only(input, Use::Read);
@@ -238,7 +209,7 @@ void Group::gather(const Tensors& outputs, const Tensor& input, int root) const 
 }
 
 void Group::scatter(const Tensor& output, const Tensors& inputs, int root) const {
-  Collective round(*engine_, Operation::Scatter);
+  Collective round(*engine_, Operation::Scatter, output);
   round.call.root = round.arguments.rank(root, "root");
   BufferList outputs(size());
   outputs[root] = round.only(output, Use::Write);
@@ -260,43 +231,20 @@ std::vector<std::string> Group::all_gather_strings(const std::string& bytes) con
   return all;
 }
 
-Work Group::async(std::function<void()> collectives) const {
-  const replay::Pause pause;
-  return engine_->sequencer().submit([collectives = std::move(collectives),
-                                      grad = c10::GradMode::is_enabled(),
-                                      inference = c10::InferenceMode::is_enabled()] {
-    const c10::InferenceMode inference_mode(inference);
-    const c10::AutoGradMode grad_mode(grad);
-    collectives();
-  });
-}
-
-void Group::send(const Tensor& tensor, int destination, int tag) const {
-  start_message(*engine_, Operation::Send, tensor, destination, tag, /*will_wait=*/true);
-}
-
-int Group::recv(const Tensor& tensor, int source, int tag) const {
-  return start_message(*engine_, Operation::Recv, tensor, source, tag, /*will_wait=*/true)->peer;
-}
-
-Work Group::isend(const Tensor& tensor, int destination, int tag) const {
-  auto request = start_message(*engine_, Operation::Send, tensor, destination, tag, /*will_wait=*/false);
-  return request->done ? Work() : Work(std::make_shared<MessageWork>(engine_, std::move(request)));
-}
-
-Work Group::irecv(const Tensor& tensor, int source, int tag) const {
-  auto request = start_message(*engine_, Operation::Recv, tensor, source, tag, /*will_wait=*/false);
-  return Work(std::make_shared<MessageWork>(engine_, std::move(request)));
-}
-
 at::Tensor Group::shared_zeros(at::IntArrayRef sizes, const at::TensorOptions& options) const {
-  Collective round(*engine_, Operation::SharedZeros);
-  round.arguments.one(at::empty({0}, options), Use::Write);
+  const at::Tensor sample = at::empty({0}, options);
+  Collective round(*engine_, Operation::SharedZeros, sample);
+  round.arguments.one(sample, Use::Write);
   const size_t bytes = at::empty(sizes, options.device(at::kMeta)).nbytes();
   round.call.count = bytes / options.dtype().itemsize();
   round->barrier(round.call);
+  if (!sample.is_cpu()) return at::zeros(sizes, options);
   const shm::Mapping memory = engine_->heap().allocate(bytes);
-  return at::from_blob(memory.get(), sizes, [memory](void*) {}, options);
+  // With a deleter of its own, replay does not take it for an array that its user may rewrite at any time.
+  return at::for_blob(memory.get(), sizes)
+      .context(new shm::Mapping(memory), [](void* held) { delete static_cast<shm::Mapping*>(held); })
+      .options(options)
+      .make_tensor();
 }
 
 Group::Tensors Group::peer_views(const Tensor& tensor) const {

@@ -3,6 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <fmt/format.h>
 
+#include "device/accelerator.h"
 #include "kernels/torch_dtype.h"
 #include "lockstep/error.h"
 
@@ -26,8 +27,11 @@ void Arguments::refuse(std::string_view why) const {
 
 Buffer Arguments::one(const at::Tensor& tensor, Use use) {
   if (!tensor.defined()) refuse("was given an undefined tensor");
-  if (!tensor.is_cpu())
-    refuse(fmt::format("takes CPU tensors, but was given one on {}", tensor.device().str()));
+  if (!tensor.is_cpu()) device::accelerator_for(tensor.device());
+  if (device_.value_or(tensor.device()) != tensor.device())
+    refuse(fmt::format("needs one device, but was given tensors on {} and {}", device_->str(),
+                       tensor.device().str()));
+  device_ = tensor.device();
   if (tensor.layout() != at::kStrided || tensor.is_nested())
     refuse("takes dense tensors: call to_dense() first");
   if (tensor.is_conj() || tensor.is_neg()) {
@@ -43,11 +47,29 @@ Buffer Arguments::one(const at::Tensor& tensor, Use use) {
 
   void* data = use == Use::Write ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
   if (data == nullptr && tensor.numel() > 0) refuse("was given a tensor that has no memory");
-  if (tensor.is_contiguous()) return {data, tensor.numel() * size_of(*dtype)};
+  const bool is_there = tensor.device() == place;
+  if (is_there && tensor.is_contiguous()) return {data, tensor.numel() * size_of(*dtype)};
   if (use == Use::Write && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     refuse("cannot write to an expanded tensor, whose elements share memory: clone() it first");
   }
+  if (!is_there || !place.is_cpu()) return copy_of(tensor, use);
   return {data, size_of(*dtype), tensor.sizes(), tensor.strides()};
+}
+
+Buffer Arguments::copy_of(const at::Tensor& tensor, Use use) {
+  const at::Tensor values = tensor.variable_data();
+  const at::Tensor& copy =
+      copies_.emplace_back(at::empty(tensor.sizes(), values.options().device(place)).copy_(values));
+  if (use == Use::Write) deliveries_.emplace_back(values, copy);
+  return {copy.mutable_data_ptr(), copy.nbytes()};
+}
+
+std::function<void()> Arguments::take_deliveries() {
+  if (deliveries_.empty()) return {};
+  return [deliveries = std::exchange(deliveries_, {})] {
+    const c10::InferenceMode also_to_inference_tensors;
+    for (const auto& [tensor, copy] : deliveries) tensor.copy_(copy);
+  };
 }
 
 BufferList Arguments::list(const std::vector<at::Tensor>& tensors, Use use) {
@@ -96,8 +118,15 @@ void Arguments::separate(std::span<Buffer> inputs, shm::Buffers outputs, int ran
       return overlap(input, output) && !(is_in_place && &input == &own_input && &output == &own_output);
     };
     if (std::ranges::none_of(outputs, clashes)) continue;
-    std::byte* copy = copies_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(input.size())).get();
-    input.read(copy);
+    const std::array size = {static_cast<int64_t>(input.size())};
+    const at::Tensor& bytes = copies_.emplace_back(at::empty(size, at::dtype(at::kByte).device(place)));
+    auto* copy = static_cast<std::byte*>(bytes.mutable_data_ptr());
+    if (place.is_cpu()) {
+      input.read(copy);
+    } else {
+      bytes.copy_(
+          at::for_blob(input.data(), size).options(bytes.options()).target_device(place).make_tensor());
+    }
     input = {copy, input.size()};
   }
 }

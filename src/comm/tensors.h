@@ -21,6 +21,15 @@ class Arguments {
  public:
   Arguments(shm::Call& call, int group_size) : call_(call), size_(group_size) {}
 
+  /// Where the buffers must be. A tensor that is elsewhere, or is strided on a GPU, is copied there.
+  at::Device place = at::kCPU;
+  /// What takes the copies that the call has written back to their tensors. It may be empty.
+  std::function<void()> take_deliveries();
+  /// The memory of the last buffer, which is that of `tensor` unless it was copied.
+  const c10::Storage& storage_of(const at::Tensor& tensor) const {
+    return (copies_.empty() ? tensor : copies_.back()).storage();
+  }
+
   kernels::Buffer one(const at::Tensor& tensor, Use use);
   /// One buffer a rank.
   BufferList list(const std::vector<at::Tensor>& tensors, Use use);
@@ -36,13 +45,16 @@ class Arguments {
   void separate(std::span<kernels::Buffer> inputs, shm::Buffers outputs, int rank);
 
  private:
+  kernels::Buffer copy_of(const at::Tensor& tensor, Use use);
   [[noreturn]] void refuse(std::string_view why) const;
 
   replay::Pause pause_;
   shm::Call& call_;
   const int size_;
   bool has_dtype_ = false;
-  std::vector<std::unique_ptr<std::byte[]>> copies_;
+  std::optional<at::Device> device_;
+  std::vector<at::Tensor> copies_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> deliveries_;
 };
 
 }  // namespace lockstep::comm

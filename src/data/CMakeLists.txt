@@ -20,5 +20,5 @@ else()
   target_compile_definitions(lockstep_files PRIVATE LOCKSTEP_NO_DOWNLOADS)
 endif()
 
-target_sources(lockstep PRIVATE cifar.cpp dataset.cpp host.cpp idx.cpp images.cpp loader.cpp open.cpp)
+target_sources(lockstep PRIVATE cifar.cpp dataset.cpp host.cpp idx.cpp images.cpp loader.cpp on_device.cpp open.cpp)
 target_link_libraries(lockstep PRIVATE lockstep_files ZLIB::ZLIB)

@@ -4,6 +4,8 @@
 #include <fcntl.h>
 
 #include "data/formats.h"
+#include "data/on_device.h"
+#include "device/streams.h"
 #include "support/descriptor.h"
 
 namespace lockstep::data {
@@ -18,7 +20,7 @@ int64_t common_size(const at::Tensor& inputs, const at::Tensor& targets) {
 }
 
 at::Tensor rows(const at::Tensor& tensor, at::IntArrayRef indices) {
-  return tensor.index_select(0, at::tensor(indices, at::TensorOptions(at::kLong).device(tensor.device())));
+  return tensor.index_select(0, device::upload(at::tensor(indices), tensor.device()));
 }
 
 // Runs of `context` + 1 bytes, each starting on the last byte of the one before.
@@ -72,6 +74,16 @@ Dataset Dataset::with_prefetch() const {
 Dataset::Dataset(const at::Tensor& inputs, const at::Tensor& targets)
     : Dataset(common_size(inputs, targets),
               [=](at::IntArrayRef indices) { return Batch{rows(inputs, indices), rows(targets, indices)}; }) {
+  move_ = [=](at::Device device) {
+    const bool fits = inputs.device() == device || fits_on(device, inputs.nbytes() + targets.nbytes());
+    return fits ? std::optional(Dataset(inputs.to(device), targets.to(device))) : std::nullopt;
+  };
+}
+
+Dataset Dataset::with_move(Move move) const {
+  Dataset copy = *this;
+  copy.move_ = std::move(move);
+  return copy;
 }
 
 Dataset Dataset::from_examples(std::optional<size_t> size,
@@ -84,7 +96,7 @@ Dataset Dataset::from_examples(std::optional<size_t> size,
           }};
 }
 
-Batch Dataset::batch(at::IntArrayRef indices, uint64_t key) const {
+Batch Dataset::gather(at::IntArrayRef indices, uint64_t key) const {
   for (const int64_t index : indices) {
     if (index >= 0 && index < size_) continue;
     throw InputError(fmt::format("there is no sample {} in a data set of {}", index, size_));

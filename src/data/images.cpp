@@ -9,7 +9,7 @@
 #include "data/formats.h"
 #include "data/image_file.h"
 #include "data/listing.h"
-#include "data/render.h"
+#include "data/on_device.h"
 
 namespace lockstep::data {
 namespace {
@@ -81,12 +81,18 @@ class Cache {
     const at::Tensor pixels = host.allocate({bytes_});
     auto* start = pixels.data_ptr<uint8_t>();
     host.for_each(count, [&](int64_t i) { decode(files_.paths[i], sizes(table_)[i], start + offsets[i]); });
-    return drawn(at::tensor(files_.labels), count, renderer.channels(), size, false,
+    const at::Tensor labels = at::tensor(files_.labels);
+    const Size first = sizes(table_)[0];
+    const bool are_alike = std::count(sizes(table_), sizes(table_) + count, first) == count;
+    return drawn(labels, count, renderer.channels(), size, false,
                  [renderer, pixels, start, offsets, table = table_](int64_t index, uint64_t key, float* out) {
                    const Size own = sizes(table)[index];
                    render_whole(renderer, {start + offsets[index], ptrdiff_t{own.width} * kRgb}, own, key,
                                 out);
-                 });
+                 })
+        .with_move([=](at::Device device) {
+          return are_alike ? images_on(device, renderer, pixels, first, labels) : std::nullopt;
+        });
   }
 
  private:
@@ -123,7 +129,8 @@ Dataset Dataset::images(const at::Tensor& pixels, const at::Tensor& targets,
                  const uint8_t* image =
                      interleaved.const_data_ptr<uint8_t>() + index * size.area() * channels;
                  render_whole(renderer, {image, ptrdiff_t{size.width} * channels, channels}, size, key, out);
-               });
+               })
+      .with_move([=](at::Device device) { return images_on(device, renderer, interleaved, size, targets); });
 }
 
 Dataset Dataset::image_files(std::vector<std::string> paths, const at::Tensor& targets,

@@ -165,9 +165,9 @@ struct Loader::Ahead {
       if (batches.contains(next)) continue;
       batches[next] =
           std::async(std::launch::async, [dataset, indices = sampler.indices(next).vec(),
-                                          key = sampler.key(next)] { return dataset.batch(indices, key); });
+                                          key = sampler.key(next)] { return dataset.fetch(indices, key); });
     }
-    return batches.extract(step).mapped().get();
+    return dataset.deliver(batches.extract(step).mapped().get());
   }
 };
 

@@ -50,6 +50,7 @@ struct Axis {
 
 struct Plan {
   Axis x, y;
+  bool mirrored = false;
 };
 
 Plan resized(Size image, int64_t shorter_side) {
@@ -77,7 +78,7 @@ Plan random_part(Size image, const Transform& transform, Random& random) {
   return part((image.width - width) / 2, (image.height - height) / 2, width, height);
 }
 
-Plan plan(Size image, const Transform& transform, Random& random) {
+Plan cropped(Size image, const Transform& transform, Random& random) {
   if (transform.crop == Crop::RandomResized) return random_part(image, transform, random);
   Plan plan = resized(image, transform.resize);
   if (transform.size == 0) return plan;
@@ -92,8 +93,15 @@ Plan plan(Size image, const Transform& transform, Random& random) {
   return plan;
 }
 
+Plan plan_for(Size image, const Transform& transform, uint64_t key) {
+  Random random(key);
+  Plan plan = cropped(image, transform, random);
+  plan.mirrored = transform.flip && random.up_to(1) == 1;
+  return plan;
+}
+
 void draw(const Plan& plan, const Renderer::Fetch& fetch, Size size, int channels, uint8_t* out) {
-  const auto& [x, y] = plan;
+  const auto& [x, y, mirrored] = plan;
   const int left = x.first(size.width), top = y.first(size.height);
   const int width = x.count(size.width), height = y.count(size.height);
   const ptrdiff_t stride = ptrdiff_t{size.width} * channels;
@@ -171,7 +179,7 @@ Renderer::Renderer(const Transform& transform, const Normalization& normalizatio
 
 Size Renderer::output_size(Size image) const {
   if (const int side = transform_.size; side > 0) return {side, side};
-  const auto [x, y] = resized(image, transform_.resize);
+  const auto [x, y, mirrored] = resized(image, transform_.resize);
   if (transform_.resize > 0 && std::max(x.scaled, y.scaled) > kMostSide)
     throw InputError(fmt::format("resizing gives {} x {} pixels: add a crop", x.scaled, y.scaled));
   return {static_cast<int>(x.scaled), static_cast<int>(y.scaled)};
@@ -184,9 +192,9 @@ void Renderer::render(Size image, uint64_t key, const Fetch& fetch, float* out) 
   scratch.resize(std::max(scratch.size(), 2 * room));
   uint8_t *current = scratch.data(), *spare = current + room;
 
-  Random random(key);
-  draw(plan(image, transform_, random), fetch, size, source_channels_, current);
-  if (transform_.flip && random.up_to(1) == 1) {
+  const Plan plan = plan_for(image, transform_, key);
+  draw(plan, fetch, size, source_channels_, current);
+  if (plan.mirrored) {
     (source_channels_ == kRgb ? mirror<kRgb>
      : source_channels_ == 1  ? mirror<1>
                               : mirror<0>)(current, size, source_channels_, spare);
@@ -197,6 +205,29 @@ void Renderer::render(Size image, uint64_t key, const Fetch& fetch, float* out) 
     std::swap(current, spare);
   }
   kernels::normalize(current, out, size.area() * channels_, scale_, shift_);
+}
+
+std::optional<kernels::CropJob> Renderer::as_crop(Size image) const {
+  const auto [x, y, mirrored] = resized(image, transform_.resize);
+  if (transform_.crop == Crop::RandomResized || x.scaled != x.length || y.scaled != y.length ||
+      std::max(image.width, image.height) + transform_.padding > kMostSide || channels_ != source_channels_ ||
+      channels_ > kernels::CropJob::kMostChannels) {
+    return std::nullopt;
+  }
+  const Size size = output_size(image);
+  kernels::CropJob job{.image_width = image.width,
+                       .image_height = image.height,
+                       .width = size.width,
+                       .height = size.height,
+                       .channels = channels_};
+  std::copy_n(scale_.begin(), channels_, job.scale);
+  std::copy_n(shift_.begin(), channels_, job.shift);
+  return job;
+}
+
+kernels::CropSample Renderer::crop_of(Size image, int64_t index, uint64_t key) const {
+  const auto [x, y, mirrored] = plan_for(image, transform_, key);
+  return {index, static_cast<int16_t>(-x.offset), static_cast<int16_t>(-y.offset), mirrored};
 }
 
 // Even a small random crop keeps about as many pixels as it needs, and a resize has twice as many to filter.

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "data/pixels.h"
+#include "kernels/crop.h"
 #include "lockstep/transform.h"
 
 namespace lockstep::data {
@@ -22,6 +24,10 @@ class Renderer {
   Size output_size(Size image) const;
   /// Writes output_size() interleaved pixels. Whatever is random follows from `key`.
   void render(Size image, uint64_t key, const Fetch& fetch, float* out) const;
+
+  /// The same as a job with no addresses, if such images are only cropped, flipped and normalised.
+  std::optional<kernels::CropJob> as_crop(Size image) const;
+  kernels::CropSample crop_of(Size image, int64_t index, uint64_t key) const;
 
  private:
   Transform transform_;

@@ -9,10 +9,10 @@
 #include <regex>
 #include <span>
 
-#include "checkpoint/atomic_file.h"
 #include "cluster/environment.h"
 #include "lockstep/error.h"
 #include "lockstep/version.h"
+#include "support/atomic_file.h"
 
 namespace lockstep::data {
 namespace {
@@ -70,7 +70,7 @@ class Receiver {
   std::string failure;
 
  private:
-  checkpoint::AtomicFile file_;
+  AtomicFile file_;
   std::string expected_;
   std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> hash_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
   size_t received_ = 0;

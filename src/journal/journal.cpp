@@ -10,10 +10,8 @@
 #include "journal/trace.h"
 #include "lockstep/agreement.h"
 
-namespace lockstep {
+namespace lockstep::journal {
 namespace {
-
-using namespace journal;
 
 // A trace takes 100 bytes a span, and Perfetto opens a few gigabytes.
 constexpr size_t kMostSpans = 200'000;
@@ -23,6 +21,8 @@ constexpr double kShareOfRun = 0.002;
 double wall_time() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
+
+}  // namespace
 
 // What a rank has done since the last entry.
 struct Tally {
@@ -43,7 +43,11 @@ struct Files {
   EventFile events;
 };
 
-}  // namespace
+}  // namespace lockstep::journal
+
+namespace lockstep {
+
+using namespace journal;
 
 class Journal::Impl {
  public:

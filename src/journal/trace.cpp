@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "checkpoint/atomic_file.h"
 #include "lockstep/agreement.h"
+#include "support/atomic_file.h"
 
 namespace lockstep::journal {
 namespace {
@@ -40,7 +40,7 @@ std::string text_from(const Group& group, int rank, std::string own) {
 void write_trace(const Group& group, const Timeline& timeline, Timeline::Clock::time_point origin,
                  const std::filesystem::path& path) {
   const Group apart = group.split(0);  // from the program's own messages
-  std::optional<checkpoint::AtomicFile> file;
+  std::optional<AtomicFile> file;
   for (int rank = 0; rank < group.size(); ++rank) {
     const std::string text =
         text_from(apart, rank, rank == group.rank() ? events_of(rank, timeline, origin) : "");

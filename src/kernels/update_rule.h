@@ -1,15 +1,14 @@
 #pragma once
 
-// The optimizers' arithmetic on one element. This header depends on nothing, so any device's kernel can use
+// The optimizers' arithmetic on one element. This header needs no library, so any device's kernel can use
 // it.
 
 #include <cmath>
 
-#ifdef __CUDACC__
-#define LOCKSTEP_ELEMENTWISE __host__ __device__ __forceinline__
-#else
-#define LOCKSTEP_ELEMENTWISE [[gnu::always_inline]] inline
-#endif
+#include <cstdint>
+
+#include "kernels/any_device.h"
+#include "kernels/dtype.h"
 
 namespace lockstep::kernels {
 
@@ -34,7 +33,7 @@ struct UpdateRule {
   T step_size = 0;
 
   template <class U>
-  UpdateRule<U> as() const {
+  LOCKSTEP_ELEMENTWISE UpdateRule<U> as() const {
     return {U(scale), U(l2),          U(shrink),    U(keep1),  U(gain1), U(keep2),
             U(gain2), U(of_gradient), U(of_moment), U(unbias), U(eps),   U(step_size)};
   }
@@ -57,6 +56,33 @@ struct UpdateRule {
  private:
   LOCKSTEP_ELEMENTWISE static float sqrt_of(float x) { return ::sqrtf(x); }
   LOCKSTEP_ELEMENTWISE static double sqrt_of(double x) { return ::sqrt(x); }
+};
+
+/// The update of a range of one parameter on a GPU.
+struct UpdateJob {
+  UpdateRule<double> rule;
+  const void *gradients, *weights;
+  void* target;
+  void* moments[kMaxMoments];
+  int64_t count;
+  Method method;
+  DType dtype;
+
+  /// `Stored` is the type of `dtype`, and `T` that of the moments, in which `own_rule` is.
+  template <class Stored, class T>
+  LOCKSTEP_ELEMENTWISE void apply(const UpdateRule<T>& own_rule, int64_t i) const {
+    const T weight = static_cast<const Stored*>(weights)[i],
+            gradient = static_cast<const Stored*>(gradients)[i];
+    T *first = static_cast<T*>(moments[0]), *second = static_cast<T*>(moments[1]),
+      *peak = static_cast<T*>(moments[2]);
+    static_cast<Stored*>(target)[i] =
+        method == Method::Sgd ? own_rule.template apply<Method::Sgd>(weight, gradient, first, second, peak, i)
+        : method == Method::Momentum
+            ? own_rule.template apply<Method::Momentum>(weight, gradient, first, second, peak, i)
+        : method == Method::Adam
+            ? own_rule.template apply<Method::Adam>(weight, gradient, first, second, peak, i)
+            : own_rule.template apply<Method::AmsGrad>(weight, gradient, first, second, peak, i);
+  }
 };
 
 }  // namespace lockstep::kernels

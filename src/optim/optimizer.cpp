@@ -42,6 +42,7 @@ at::Tensor Optimizer::step(LossClosure closure) {
   const at::NoGradGuard no_grad;
   const std::vector<Member> members = members_of(*this);
   for (const Member& member : members) require_whole(find_state(*this, member.parameter));
+  GpuUpdates later;
   for (const Member& member : members) {
     const at::Tensor& parameter = member.parameter;
     if (!parameter.grad().defined()) continue;
@@ -51,9 +52,12 @@ at::Tensor Optimizer::step(LossClosure closure) {
     const auto* source = static_cast<const std::byte*>(gradient.const_data_ptr());
     auto* target = static_cast<std::byte*>(weights.data_ptr());
     update(*this, member, weights,
-           {.size = weights.numel(), .gradients = {&source, 1}, .targets = {&target, 1}});
+           {.size = weights.numel(), .gradients = {&source, 1}, .targets = {&target, 1}}, later);
+    if (!weights.is_same(parameter) || !gradient.is_same(parameter.grad()))
+      later.launch();  // while the copies live
     if (!weights.is_same(parameter)) parameter.copy_(weights);
   }
+  later.launch();
   return loss;
 }
 

@@ -7,6 +7,7 @@
 
 #include <unordered_set>
 
+#include "device/accelerator.h"
 #include "kernels/update.h"
 
 namespace lockstep::optim {
@@ -133,7 +134,7 @@ std::vector<Member> members_of(const Optimizer& optimizer) {
     for (const at::Tensor& parameter : group.params()) {
       if ((parameter.requires_grad() || parameter.grad().defined()) && !parallel::kernel_dtype(parameter)) {
         throw InputError(
-            fmt::format("lockstep::optim updates real CPU tensors of 16 bits or more, not a {}: use a "
+            fmt::format("lockstep::optim updates real tensors of 16 bits or more, not a {}: use a "
                         "torch::optim optimizer",
                         parameter.toString()));
       }
@@ -191,7 +192,15 @@ SliceState& cut_state(Optimizer& optimizer, const at::Tensor& parameter, const a
   return *state;
 }
 
-void update(Optimizer& optimizer, const Member& member, const at::Tensor& weights, const Slice& slice) {
+void GpuUpdates::launch() {
+  for (const auto& [device, jobs] : std::exchange(jobs_, {})) {
+    const c10::DeviceGuard on_device(device);
+    device::accelerator_for(device).update(jobs);
+  }
+}
+
+void update(Optimizer& optimizer, const Member& member, const at::Tensor& weights, const Slice& slice,
+            GpuUpdates& later) {
   SliceState& state = cut_state(optimizer, member.parameter, weights, slice);
   ++state.step;
   kernels::Update job =
@@ -206,7 +215,18 @@ void update(Optimizer& optimizer, const Member& member, const at::Tensor& weight
   job.weights =
       static_cast<const std::byte*>(weights.const_data_ptr()) + slice.begin * weights.element_size();
   job.targets = slice.targets;
-  run_on_all_threads(job, slice.size);
+  if (weights.is_cpu()) {
+    run_on_all_threads(job, slice.size);
+  } else {
+    later.add(weights.device(), {job.rule,
+                                 job.gradients[0],
+                                 job.weights,
+                                 job.targets[0],
+                                 {job.moments[0], job.moments[1], job.moments[2]},
+                                 slice.size,
+                                 job.method,
+                                 job.dtype});
+  }
   member.parameter.unsafeGetTensorImpl()->bump_version();
 }
 

@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 
+#include "kernels/update_rule.h"
 #include "lockstep/optim.h"
 #include "parallel/buckets.h"
 
@@ -59,8 +60,19 @@ Slice slice_of(const parallel::Slot& slot, const Group& group);
 SliceState& cut_state(Optimizer& optimizer, const at::Tensor& parameter, const at::Tensor& weights,
                       const Slice& slice);
 
+/// Collects the updates that are for GPUs, so that a few launches do them all.
+class GpuUpdates {
+ public:
+  void add(at::Device device, const kernels::UpdateJob& job) { jobs_[device].push_back(job); }
+  void launch();
+
+ private:
+  std::unordered_map<at::Device, std::vector<kernels::UpdateJob>> jobs_;
+};
+
 /// Takes one step on a slice of `weights`, which holds the member's values densely. The slice may be empty.
-/// Whole state is cut down to the slice.
-void update(Optimizer& optimizer, const Member& member, const at::Tensor& weights, const Slice& slice);
+/// Whole state is cut down to the slice. On a GPU it has one gradient and one target, and waits in `later`.
+void update(Optimizer& optimizer, const Member& member, const at::Tensor& weights, const Slice& slice,
+            GpuUpdates& later);
 
 }  // namespace lockstep::optim

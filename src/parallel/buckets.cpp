@@ -3,8 +3,9 @@
 #include <ATen/ATen.h>
 #include <c10/util/strides.h>
 
+#include "kernels/torch_dtype.h"
 #include "kernels/update.h"
-#include "replay/seal.h"
+#include "replay/storage.h"
 #include "support/arithmetic.h"
 
 namespace lockstep::parallel {
@@ -73,6 +74,10 @@ const Bucket& Buckets::add(const at::Tensor& weights, std::vector<Slot> slots) {
   return bucket;
 }
 
+bool Buckets::has_gpu() const {
+  return std::ranges::any_of(buckets_, [](const Bucket& bucket) { return !bucket.gradients.is_cpu(); });
+}
+
 void Buckets::allocate(Bucket& bucket, int64_t elements) {
   const at::Tensor& like = bucket.slots[0].parameter;
   const int64_t line = kLineBytes / like.element_size();
@@ -105,19 +110,24 @@ at::DimVector dense_strides(const at::Tensor& tensor) {
 }
 
 std::optional<kernels::DType> kernel_dtype(const at::Tensor& tensor) {
-  if (!tensor.is_cpu()) return std::nullopt;
-  if (tensor.scalar_type() == at::kFloat) return kernels::DType::Float32;
-  if (tensor.scalar_type() == at::kDouble) return kernels::DType::Float64;
-  if (tensor.scalar_type() == at::kBFloat16) return kernels::DType::BFloat16;
-  if (tensor.scalar_type() == at::kHalf) return kernels::DType::Float16;
-  return std::nullopt;
+  const auto dtype = kernels::dtype_of(tensor.scalar_type());
+  return dtype >= kernels::DType::Float16 && dtype <= kernels::DType::Float64 ? dtype : std::nullopt;
 }
 
-double sum_of_squares(const at::Tensor& dense) {
-  const auto dtype = kernel_dtype(dense);
-  if (!dtype) return dense.abs().to(at::kDouble).square().sum().item<double>();
-  return kernels::sum_of_squares(*dtype, static_cast<const std::byte*>(dense.const_data_ptr()),
-                                 dense.numel());
+double sum_of_squares(at::TensorList dense) {
+  double sum = 0;
+  std::vector<at::Tensor> norms;
+  for (const at::Tensor& tensor : dense) {
+    if (const auto dtype = kernel_dtype(tensor); dtype && tensor.is_cpu()) {
+      sum += kernels::sum_of_squares(*dtype, static_cast<const std::byte*>(tensor.const_data_ptr()),
+                                     tensor.numel());
+      continue;
+    }
+    const at::Tensor norm =
+        at::linalg_vector_norm(tensor, 2, {}, false, at::promote_types(tensor.scalar_type(), at::kFloat));
+    norms.push_back(norms.empty() ? norm : norm.to(norms[0].device()));
+  }
+  return norms.empty() ? sum : sum + at::stack(norms).cpu().to(at::kDouble).square().sum().item<double>();
 }
 
 }  // namespace lockstep::parallel

@@ -68,6 +68,7 @@ class Buckets {
   const Group& group() const { return group_; }
   const std::deque<Bucket>& all() const { return buckets_; }
   const std::vector<Slot*>& slots() const { return slots_; }
+  bool has_gpu() const;
 
  private:
   void allocate(Bucket& bucket, int64_t elements);
@@ -87,7 +88,7 @@ at::DimVector dense_strides(const at::Tensor& tensor);
 /// The dtype of a tensor that the update kernels can take, and nothing for any other.
 std::optional<kernels::DType> kernel_dtype(const at::Tensor& tensor);
 
-/// For a tensor whose elements fill a block of memory.
-double sum_of_squares(const at::Tensor& dense);
+/// For tensors whose elements each fill a block of memory. It waits once for all that are on GPUs.
+double sum_of_squares(at::TensorList dense);
 
 }  // namespace lockstep::parallel

@@ -6,11 +6,15 @@ namespace lockstep::parallel {
 
 template <class Condition>
 void Buffers::Pack::unpack(Condition wanted) const {
+  std::vector<at::Tensor> targets, sources;
   int64_t offset = 0;
   for (const at::Tensor& member : members) {
-    if (wanted(member)) member.copy_(flat.narrow(0, offset, member.numel()).view(member.sizes()));
+    if (wanted(member))
+      targets.push_back(member),
+          sources.push_back(flat.narrow(0, offset, member.numel()).view(member.sizes()));
     offset += member.numel();
   }
+  if (!targets.empty()) at::_foreach_copy_(targets, sources);
 }
 
 void Buffers::broadcast(const Group& group, const NamedTensors& buffers, int root) {

@@ -16,18 +16,24 @@
 
 #include "replay/pause.h"
 
-namespace lockstep {
-namespace {
-
-using at::Tensor;
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
+namespace lockstep::parallel {
 
 struct Worker {
   at::Device device;
   Model replica;
   std::unique_ptr<c10::ThreadPool> thread;
 };
+
+}  // namespace lockstep::parallel
+
+namespace lockstep {
+
+namespace {
+
+using at::Tensor;
+using parallel::Worker;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
 
 using Workers = std::vector<Worker>;
 

@@ -22,7 +22,7 @@ class DistributedDataParallel::Reducer {
       : replica(group, model, {.bytes = options.bucket_bytes},
                 [this](const at::Tensor& parameter) { on_gradient(parameter); }),
         options_(options),
-        overlap_(options.overlap.value_or(group.host_count() > 1)),
+        overlap_(options.overlap.value_or(group.host_count() > 1 || replica.buckets().has_gpu())),
         roll_call_(group),
         watch_([this] { replica.refuse_strangers(); }) {}
 
@@ -85,8 +85,8 @@ class DistributedDataParallel::Reducer {
     torch::autograd::Engine::get_default_engine().queue_callback([this, token] { end_pass(); });
   }
 
-  Work start(const std::function<void()>& collectives) const {
-    return overlap_ ? group().async(collectives) : (collectives(), Work());
+  Work start(const std::function<void()>& collectives, at::Device device = at::kCPU) const {
+    return overlap_ ? group().async(collectives, device) : (collectives(), Work());
   }
 
   void call_roll() {
@@ -96,10 +96,12 @@ class DistributedDataParallel::Reducer {
   void start_next() {
     const parallel::Bucket& bucket = buckets()[started_.size()];
     for (const parallel::Slot& slot : bucket.slots) slot.collect();
-    started_.push_back(start([group = group(), flat = bucket.gradients, hook = comm_hook_] {
-      const at::NoGradGuard no_grad;
-      *hook ? (*hook)(group, flat) : group.all_reduce(flat, ReduceOp::Avg);
-    }));
+    started_.push_back(start(
+        [group = group(), flat = bucket.gradients, hook = comm_hook_] {
+          const at::NoGradGuard no_grad;
+          *hook ? (*hook)(group, flat) : group.all_reduce(flat, ReduceOp::Avg);
+        },
+        bucket.gradients.device()));
   }
 
   void end_pass() {
@@ -127,9 +129,12 @@ class DistributedDataParallel::Reducer {
     auto* users = census.data_ptr<int32_t>();
     for (const parallel::Slot* slot : slots) users[slot->index] = slot->has_gradient();
     group().all_reduce(census);
+    std::vector<at::Tensor> flats;
+    for (const parallel::Bucket& bucket : buckets()) flats.push_back(bucket.gradients);
+    const bool is_suspect = options_.check_finite && !std::isfinite(parallel::sum_of_squares(flats));
     for (const parallel::Slot* slot : slots) {
       slot->expose(users[slot->index] > 0);
-      if (options_.check_finite && !std::isfinite(parallel::sum_of_squares(slot->gradient))) {
+      if (is_suspect && !std::isfinite(parallel::sum_of_squares(slot->gradient))) {
         replica.reject_step("the gradient of " + slot->name);
       }
     }

@@ -1,7 +1,7 @@
 #pragma once
 
 // What a tape is lowered to, and what the passes rewrite: nodes that read and write buffers, in an order in
-// which they can run. Nothing here knows LibTorch.
+// which they can run. Nothing here knows tensors.
 
 #include <string>
 
@@ -62,11 +62,18 @@ struct Graph {
   std::vector<Block> buffers;
   std::vector<Node> nodes;
   int threads = 1;
+  bool on_gpu = false;
 
   int add_temporary(DType dtype, int64_t size);
   bool is_temporary(int buffer) const { return buffers[buffer].role == Buffer::Role::Temporary; }
   /// For each buffer, the nodes that use it, in order.
   std::vector<std::vector<int>> users() const;
 };
+
+/// Whether unit u of the operand lies in the u-th equal part of its buffer.
+inline bool is_aligned(const Graph& graph, const Node& node, const Operand& operand) {
+  return operand.unit_stride * node.units == graph.buffers[operand.buffer].size &&
+         operand.offset + operand.extent <= operand.unit_stride;
+}
 
 }  // namespace lockstep::replay

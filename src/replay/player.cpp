@@ -9,8 +9,8 @@
 #include <set>
 
 #include "lockstep/error.h"
-#include "replay/seal.h"
 #include "replay/shortcut.h"
+#include "replay/storage.h"
 
 namespace lockstep::replay {
 namespace {
@@ -43,7 +43,8 @@ std::optional<std::vector<int64_t>> key_of(const Circumstances& circumstances) {
   key.push_back(at::get_num_threads());
   for (const at::Tensor& input : circumstances.inputs) {
     if (!input.defined() || !is_plain(input) || input.requires_grad()) return std::nullopt;
-    key.insert(key.end(), {static_cast<int64_t>(input.scalar_type()), input.dim()});
+    key.insert(key.end(), {static_cast<int64_t>(input.scalar_type()),
+                           input.is_cpu() ? -1 : input.device().index(), input.dim()});
     key.insert(key.end(), input.sizes().begin(), input.sizes().end());
     key.insert(key.end(), input.strides().begin(), input.strides().end());
     for (const at::Tensor& other : circumstances.inputs) {
@@ -62,6 +63,7 @@ std::optional<std::vector<int64_t>> key_of(const Circumstances& circumstances) {
 class Player::Impl {
  public:
   Tensors run(const Circumstances* circumstances, const std::function<Tensors()>& body) {
+    workspace_.latest.reset();
     if (!eager_ && !Recorder::is_available())
       give_up("another library has taken the dispatch key that it needs");
     if (eager_) return ++status.eager, body();
@@ -74,8 +76,10 @@ class Player::Impl {
     if (routine->repeats + 1 >= routine->interval || !routine->shortcut->is_current())
       return record(circumstances, body, routine);
     ++routine->repeats, ++status.repeated;
-    return routine->shortcut->run(circumstances->inputs, arena_);
+    return routine->shortcut->run(circumstances->inputs, workspace_);
   }
+
+  const Workspace& workspace() const { return workspace_; }
 
   ReplayStatus status;
 
@@ -105,10 +109,12 @@ class Player::Impl {
     bool finishing = false;
     {
       Recorder recorder(
-          signatures_,
+          signatures_, device_,
           [&](Tape tape, std::span<const Port> ports) {
             const Compiled& compiled = compile(std::move(tape));
-            compiled.program->run(ports, arena_);
+            compiled.program->run(
+                ports, workspace_,
+                finishing && recorder.events().divider.empty() && !recorder.events().irreversible);
             if (finishing && routine != nullptr)
               shortcut = Shortcut::of(compiled.program, compiled.tape, ports, recorder.events(),
                                       circumstances->inputs, results);
@@ -165,7 +171,10 @@ class Player::Impl {
     routine.recordings = same ? routine.recordings + 1 : 1;
     routine.shortcut = std::move(shortcut);
     routine.repeats = 0;
-    const double share = std::chrono::duration<double>(routine.recording_time) / routine.running_time;
+    // The host does not see how long a GPU takes, and is rarely ahead of one.
+    const double share = device_.is_cpu()
+                             ? std::chrono::duration<double>(routine.recording_time) / routine.running_time
+                             : INFINITY;
     const int longest = check_every.value_or(
         share < kAffordableShare
             ? 1
@@ -189,7 +198,7 @@ class Player::Impl {
     eager_ = true;
     routines_.clear();
     programs_.clear();
-    arena_.release();
+    workspace_ = {};
     note("eager", fmt::format("replay is off, because {}", why));
   }
 
@@ -203,7 +212,8 @@ class Player::Impl {
   std::list<Compiled> programs_;
   size_t operations_ = 0;
   std::list<Routine> routines_;
-  Arena arena_;
+  Workspace workspace_;
+  at::Device device_ = at::kCPU;
   std::bitset<kRecentRuns> recent_misses_;
   std::set<std::string_view> topics_;
   bool eager_ = false, trusting_ = true;
@@ -218,6 +228,11 @@ void Player::run(const std::function<void()>& body) {
 
 Tensors Player::run(const Circumstances& circumstances, const std::function<Tensors()>& body) {
   return impl_->run(&circumstances, body);
+}
+
+bool Player::await_writes_to(const c10::Storage& storage) const {
+  const auto& latest = impl_->workspace().latest;
+  return latest && latest->await_writes_to(storage);
 }
 
 const ReplayStatus& Player::status() const { return impl_->status; }

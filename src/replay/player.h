@@ -42,6 +42,10 @@ class Player {
   /// run without it.
   Tensors run(const Circumstances& circumstances, const std::function<Tensors()>& body);
 
+  /// Has the current stream of a GPU wait until the last run has written all that it writes of `storage`,
+  /// which may be well before its end. False if that point is not known.
+  bool await_writes_to(const c10::Storage& storage) const;
+
   const ReplayStatus& status() const;
 
  private:

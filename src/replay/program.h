@@ -1,49 +1,31 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <span>
-
-#include "replay/recorder.h"
-#include "replay/schedule.h"
+#include "replay/executor.h"
+#include "replay/gpu_runner.h"
 
 namespace lockstep::replay {
-
-/// The memory of the temporaries of one program at a time.
-class Arena {
- public:
-  std::byte* reserve(size_t bytes);
-  void release() { memory_ = {}, bytes_ = 0; }
-
- private:
-  c10::DataPtr memory_;
-  size_t bytes_ = 0;
-};
 
 /// A compiled tape.
 class Program {
  public:
-  explicit Program(const Tape& tape);
-  Program(const Program&) = delete;
-  /// With LOCKSTEP_REPLAY_PROFILE set, prints the time that each node has taken.
-  ~Program();
+  explicit Program(const Tape& tape)
+      : device_(tape.device),
+        executor_(std::make_shared<Executor>(tape)),
+        gpu_(device_.is_cpu() ? nullptr : std::make_shared<GpuRunner>(executor_, device_)) {}
 
   /// Takes a port for each buffer of the tape, and gives memory to the storages of the outputs.
-  void run(std::span<const Port> ports, Arena& arena);
+  void run(std::span<const Port> ports, Workspace& workspace, bool is_whole_step) {
+    if (!gpu_) return executor_->run(ports, workspace.arena);
+    gpu_->run(ports, workspace, is_whole_step);
+    workspace.latest = is_whole_step ? gpu_ : nullptr;
+  }
+
+  at::Device device() const { return device_; }
 
  private:
-  void run_kernels(const Stage& stage);
-  void run_foreign(const Node& node);
-  template <class Work>
-  void timed(size_t node, const Work& work);
-
-  Schedule schedule_;
-  std::vector<std::byte*> addresses_;
-  std::vector<c10::Storage> adopted_;
-  std::vector<std::byte*> operands_;
-  /// Empty unless it is asked for.
-  std::vector<double> seconds_;
-  int64_t runs_ = 0;
+  at::Device device_;
+  std::shared_ptr<Executor> executor_;
+  std::shared_ptr<GpuRunner> gpu_;
 };
 
 }  // namespace lockstep::replay

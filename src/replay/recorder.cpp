@@ -3,14 +3,15 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <c10/core/impl/COW.h>
 #include <c10/util/ScopeExit.h>
-#include <c10/util/hash.h>
+
 #include <torch/library.h>
 
 #include "kernels/torch_dtype.h"
 #include "lockstep/error.h"
 #include "replay/pause.h"
-#include "replay/seal.h"
+#include "replay/storage.h"
 
 namespace lockstep::replay {
 namespace {
@@ -24,25 +25,25 @@ constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kKey);
 // Null also while the recorder itself is at work, and under a Pause.
 thread_local Recorder* listening = nullptr;
 
-at::Generator default_generator() { return at::detail::getDefaultCPUGenerator(); }
-
-uint64_t position_of_generator() {
-  const at::mt19937_data_pod data = default_generator().get<at::CPUGeneratorImpl>()->engine().data();
-  return c10::get_hash(data.seed_, data.left_, data.state_[0], data.state_[1]);
-}
-
 // Memory that from_blob() has borrowed may be gone before the tape runs, and a NumPy array may be rewritten.
 bool is_borrowed(const at::Tensor& tensor) {
+  static const c10::DeleterFnPtr of_from_blob =
+      c10::InefficientStdFunctionContext::makeDataPtr(nullptr, [](void*) {}, at::kCPU).get_deleter();
   const c10::Storage& storage = tensor.storage();
-  return !storage.resizable() && tensor.numel() > 0 &&
-         (memory_of(storage).get_context() == nullptr || tensor.nbytes() == storage.nbytes());
-}
-
-at::Tensor bytes_of(const Port& port, int64_t count) {
-  return at::empty({0}, at::kByte).set_(port.storage, port.byte_offset, {count});
+  if (storage.resizable() || tensor.numel() == 0) return false;
+  const c10::DataPtr& memory = memory_of(storage);
+  const bool may_be_an_array = storage.allocator() != nullptr || memory.get_deleter() == of_from_blob;
+  return memory.get_context() == nullptr || (may_be_an_array && tensor.nbytes() == storage.nbytes());
 }
 
 }  // namespace
+
+at::Tensor bytes_of(const Port& port, int64_t count) {
+  std::byte* first = static_cast<std::byte*>(memory_of(port.storage).get()) + port.byte_offset;
+  const at::Device device = port.storage.device();
+  return at::from_blob(
+      first, {count}, [storage = port.storage](void*) {}, at::dtype(at::kByte).device(device), device);
+}
 
 bool Recorder::is_available() {
   static const bool registered = [] {
@@ -54,12 +55,9 @@ bool Recorder::is_available() {
   return registered;
 }
 
-Recorder::Recorder(Signatures& signatures, Run run, std::span<const at::Tensor> inputs)
-    : signatures_(signatures),
-      run_(std::move(run)),
-      generator_state_(default_generator().get_state()),
-      generator_position_(position_of_generator()),
-      include_(kKey) {
+Recorder::Recorder(Signatures& signatures, at::Device& device, Run run, std::span<const at::Tensor> inputs)
+    : signatures_(signatures), run_(std::move(run)), device_(device), include_(kKey) {
+  if (!device.is_cpu()) random_.watch(device);
   if (listening != nullptr) throw InputError("a step with replay cannot run inside another");
   for (const at::Tensor& input : inputs) {
     if (!input.defined() || !input.has_storage()) continue;
@@ -96,6 +94,12 @@ void Recorder::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys
 }
 
 bool Recorder::defer(std::shared_ptr<const Signature> signature, Stack& stack) {
+  if (signature->device != device_) {
+    if (signature->device.is_cpu()) return false;
+    divide("a move to another device");
+    random_.watch(device_ = signature->device);
+  }
+  if (signature->advance > 0 && !random_.can_defer()) divide("a change to the generator");
   c10::SmallVector<at::Tensor, 8> inputs, outputs;
   for (const c10::IValue& argument : torch::jit::last(stack, signature->arguments.size()))
     for_each_operand(argument, [&](const at::Tensor& tensor) { inputs.push_back(tensor); });
@@ -109,7 +113,9 @@ bool Recorder::defer(std::shared_ptr<const Signature> signature, Stack& stack) {
       inputs[i] = tensor_on(all.clone().storage(), inputs[i], 0);
     }
     const std::optional<Place> place = place_of(inputs[i], signature->written[i]);
-    if (!place) return false;
+    // A capture would keep the value of a number on the host.
+    if (!place || (inputs[i].device() != device_ && tape_.buffers[place->buffer].role == Role::External))
+      return false;
     places.push_back(*place);
   }
   for (size_t i = 0; i < signature->outputs.size(); ++i) {
@@ -120,11 +126,12 @@ bool Recorder::defer(std::shared_ptr<const Signature> signature, Stack& stack) {
     }
     const at::Tensor& form = signature->outputs[i];
     const Buffer buffer{*kernels::dtype_of(form.scalar_type()), extent_of(form)};
-    c10::Storage storage = empty_storage(buffer.bytes());
+    c10::Storage storage = empty_storage(buffer.bytes(), signature->output_devices[i]);
     seal(storage);
     outputs.push_back(tensor_on(storage, form, 0));
     places.push_back({add(buffer, {std::move(storage)}), 0});
   }
+  if (signature->advance > 0) random_.defer(signature->advance);
   tape_.places.insert(tape_.places.end(), places.begin(), places.end());
   torch::jit::drop(stack, signature->arguments.size());
   push_with(stack, signature->results, outputs.data());
@@ -135,13 +142,12 @@ bool Recorder::defer(std::shared_ptr<const Signature> signature, Stack& stack) {
 bool Recorder::draw_mask(Stack& stack) {
   const auto arguments = torch::jit::last(stack, 3);
   const at::Tensor self = arguments[0].toTensor();
-  const Draw draw{arguments[2].toOptional<at::Generator>().value_or(default_generator()),
+  const Draw draw{arguments[2].toOptional<at::Generator>().value_or(at::detail::getDefaultCPUGenerator()),
                   arguments[1].toDouble(), self.numel()};
-  if (!self.is_non_overlapping_and_dense() || draw.count == 0 || !(draw.p >= 0 && draw.p <= 1)) return false;
-  events_.unrepeatable |=
-      draw.generator != default_generator() || position_of_generator() != generator_position_;
-  const c10::Storage mask = draw();
-  generator_position_ = position_of_generator();
+  if (!device_.is_cpu() || !self.is_non_overlapping_and_dense() || draw.count == 0 ||
+      !(draw.p >= 0 && draw.p <= 1))
+    return false;
+  const c10::Storage mask = random_.draw(draw);
   events_.draws.emplace_back(draw, mask.getWeakStorageImpl());
   static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
   const at::Tensor form = at::detail::empty_strided_meta(self.sizes(), self.strides(), at::kBool);
@@ -160,24 +166,36 @@ void Recorder::make_way_for(const c10::OperatorHandle& op, c10::ArrayRef<c10::IV
   events_.irreversible |= !schema.name().starts_with("aten::");
   bool needs_values = !schema.name().starts_with("aten::");
   for (const c10::IValue& argument : arguments)
-    for_each_operand(argument, [&](const auto&) { needs_values = true; });
-  if (!needs_values || schema.name() == "aten::rand_like" || schema.name() == "aten::randn_like") return;
-  if (events_.divider.empty()) events_.divider = schema.name();
+    for_each_operand(argument, [&](const at::Tensor& tensor) { needs_values |= depends_on_tape(tensor); });
+  if (needs_values && schema.name() != "aten::rand_like" && schema.name() != "aten::randn_like")
+    divide(schema.name());
 
   const Directly directly;
-  const auto keep = [&](const at::Tensor& tensor) {
-    if (!events_.irreversible) earlier_values_.emplace_back(tensor, tensor.clone());
-  };
-  for (const c10::Storage& storage : sealed_) unseal(storage);
-  for (size_t i = 0; i < ports_.size(); ++i) {
-    if (written_[i] && tape_.buffers[i].role == Role::External)
-      keep(bytes_of(ports_[i], tape_.buffers[i].bytes()));
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (events_.irreversible || !schema.is_mutable({c10::SchemaArgType::input, i})) continue;
+    for_each_operand(arguments[i], [&](const at::Tensor& tensor) {
+      earlier_values_.emplace_back(tensor.alias(), tensor.clone());
+    });
+  }
+}
+
+bool Recorder::depends_on_tape(const at::Tensor& tensor) const {
+  return !is_plain(tensor) || buffers_of_.count(tensor.storage().unsafeGetStorageImpl()) > 0 ||
+         std::ranges::any_of(inputs_,
+                             [&](const c10::Storage& input) { return is_same(input, tensor.storage()); });
+}
+
+// Runs the tape before its end, and keeps what that overwrites.
+void Recorder::divide(const std::string& reason) {
+  if (events_.divider.empty() && !tape_.calls.empty()) events_.divider = reason;
+  events_.unrepeatable |= !tape_.calls.empty();
+  const Directly directly;
+  for (size_t i = 0; i < ports_.size() && !events_.irreversible; ++i) {
+    if (!written_[i] || tape_.buffers[i].role != Role::External) continue;
+    const at::Tensor bytes = bytes_of(ports_[i], tape_.buffers[i].bytes());
+    earlier_values_.emplace_back(bytes, bytes.clone());
   }
   flush();
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!schema.is_mutable({c10::SchemaArgType::input, i})) continue;
-    for_each_operand(arguments[i], [&](const at::Tensor& tensor) { keep(tensor.alias()); });
-  }
 }
 
 int Recorder::add(const Buffer& buffer, Port port) {
@@ -243,7 +261,8 @@ void Recorder::flush() {
     }
   }
   tape_.threads = at::get_num_threads();
-  run_(std::move(tape_), ports_);
+  tape_.device = device_;
+  random_.catch_up([&] { run_(std::move(tape_), ports_); });
 }
 
 void Recorder::clear() {
@@ -258,7 +277,7 @@ void Recorder::clear() {
 }
 
 void Recorder::finish() {
-  events_.unrepeatable |= position_of_generator() != generator_position_;
+  events_.unrepeatable |= random_.was_disturbed();
   listening = nullptr;
   flush();
 }
@@ -269,7 +288,7 @@ void Recorder::undo() {
   const Directly directly;
   for (; !earlier_values_.empty(); earlier_values_.pop_back())
     earlier_values_.back().first.copy_(earlier_values_.back().second);
-  default_generator().set_state(generator_state_);
+  random_.restore();
 }
 
 Pause::Pause() : recorder_(listening) {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <span>
 
-#include "replay/draw.h"
+#include "replay/random.h"
 #include "replay/signature.h"
 #include "replay/tape.h"
 
@@ -16,6 +16,9 @@ struct Port {
   c10::Storage storage;
   int64_t byte_offset = 0;
 };
+
+/// The first bytes of a port, sealed or not.
+at::Tensor bytes_of(const Port& port, int64_t count);
 
 /// While it lives, this thread's operations go onto a tape, from a dispatcher fallback below autograd. Their
 /// results are tensors with sealed storages and no memory, until flush() has had the tape run.
@@ -38,8 +41,9 @@ class Recorder {
   /// Whether another library has not taken the dispatch key.
   static bool is_available();
 
-  /// Host code may reach the memory of `inputs` no more than that of results.
-  Recorder(Signatures& signatures, Run run, std::span<const at::Tensor> inputs);
+  /// Only operations on `device` are deferred, which becomes any GPU that one uses. Host code may reach the
+  /// memory of `inputs` no more than that of results.
+  Recorder(Signatures& signatures, at::Device& device, Run run, std::span<const at::Tensor> inputs);
   Recorder(const Recorder&) = delete;
   /// Drops what is still deferred.
   ~Recorder();
@@ -61,6 +65,8 @@ class Recorder {
   int add(const Buffer& buffer, Port port);
   std::optional<Place> place_of(const at::Tensor& tensor, bool written);
   void guard(const at::Tensor& tensor, bool written);
+  bool depends_on_tape(const at::Tensor& tensor) const;
+  void divide(const std::string& reason);
   void flush();
   void clear();
 
@@ -72,8 +78,8 @@ class Recorder {
   ska::flat_hash_map<const c10::StorageImpl*, c10::SmallVector<int, 1>> buffers_of_;
   std::vector<c10::Storage> inputs_, sealed_;
   Events events_;
-  at::Tensor generator_state_;
-  uint64_t generator_position_;
+  at::Device& device_;
+  RandomStreams random_;
   std::vector<std::pair<at::Tensor, at::Tensor>> earlier_values_;
   c10::impl::IncludeDispatchKeyGuard include_;
   // Backward must stay on this thread.

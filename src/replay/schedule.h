@@ -9,6 +9,10 @@ namespace lockstep::replay {
 struct Stage {
   size_t begin = 0, end = 0;
   int64_t parts = 1, step = 1;
+  /// Whether it runs on a GPU's second stream, after all earlier stages.
+  bool is_aside = false;
+  /// The stages on that stream which the first waits for at the end of this one.
+  std::vector<size_t> joined;
   /// The adopted buffers that are needed no longer.
   std::vector<int> released;
 };
@@ -23,11 +27,15 @@ struct Schedule {
   std::vector<int> outputs;
 };
 
-/// Plans the loops and reorders the nodes into stages, so that what one kernel writes is in the cache when
+/// Reorders the nodes into stages, so that what one kernel writes is in the cache when
 /// the next reads it. A temporary that only one stage uses shrinks to a slice.
 std::vector<Stage> cut_into_stages(Graph& graph);
 
-/// Also gives each temporary a place in the arena, shared with others whose lives do not overlap.
+/// Makes each node a stage, and sets aside those that nothing much waits for, such as a weight's gradient.
+std::vector<Stage> assign_streams(const Graph& graph);
+
+/// For a graph whose loops have their kernels. Also gives each temporary a place in the arena, shared with
+/// others whose lives do not overlap.
 Schedule schedule(Graph graph);
 
 }  // namespace lockstep::replay

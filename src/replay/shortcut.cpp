@@ -1,6 +1,6 @@
 #include "replay/shortcut.h"
 
-#include "replay/seal.h"
+#include "replay/storage.h"
 
 namespace lockstep::replay {
 namespace {
@@ -71,7 +71,7 @@ bool Shortcut::is_current() const {
   });
 }
 
-Tensors Shortcut::run(const Tensors& inputs, Arena& arena) const {
+Tensors Shortcut::run(const Tensors& inputs, Workspace& workspace) const {
   using enum Source::Kind;
   std::vector<c10::Storage> masks;
   masks.reserve(draws_.size());
@@ -82,9 +82,9 @@ Tensors Shortcut::run(const Tensors& inputs, Arena& arena) const {
     if (kind == Input) ports[i] = {inputs[index].storage(), byte_offset_of(inputs[index]) + byte_offset};
     if (kind == Mask) ports[i] = {masks[index], byte_offset};
     if (kind == Lasting) ports[i] = {c10::Storage(lasting.lock()), byte_offset};
-    if (kind == Output) ports[i] = {empty_storage(bytes)};
+    if (kind == Output) ports[i] = {empty_storage(bytes, program_->device())};
   }
-  program_->run(ports, arena);
+  program_->run(ports, workspace, /*is_whole_step=*/true);
   Tensors results;
   results.reserve(results_.size());
   for (const auto& [buffer, byte_offset, form] : results_) {

@@ -16,7 +16,7 @@ class Shortcut {
 
   /// False if a tensor that it reads has been dropped or resized since.
   bool is_current() const;
-  Tensors run(const Tensors& inputs, Arena& arena) const;
+  Tensors run(const Tensors& inputs, Workspace& workspace) const;
 
   bool operator==(const Shortcut&) const = default;
 

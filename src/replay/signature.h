@@ -15,7 +15,7 @@ inline bool is_operand(const at::Tensor& tensor) {
   return tensor.defined() && !tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
-/// Whether a tensor is no more than strided memory on the CPU.
+/// Whether a tensor is no more than strided memory.
 bool is_plain(const at::Tensor& tensor);
 
 /// Calls `visit` for each operand in a value, which may be a list.
@@ -61,12 +61,17 @@ struct Signature {
   c10::OperatorHandle op;
   Kind kind = Kind::Immediate;
   bool grad_mode = false;
+  /// The GPU if it uses one. Its operands are there, but for those of no dimensions.
+  at::Device device = at::kCPU;
+  /// How far it moves that GPU's default generator.
+  uint64_t advance = 0;
   /// With tensors of the meta device for operands. Only a deferred operation has these.
   Stack arguments, results;
   std::vector<at::Tensor> inputs, outputs;
   /// For each input, whether it is written. For each output, the input that it is, or -1 for a new tensor.
   std::vector<bool> written;
   std::vector<int> aliases;
+  std::vector<at::Device> output_devices;
 };
 
 /// Finds an operation's signature. The first time, it runs the operation on zeros to see what it returns,
@@ -79,11 +84,13 @@ class Signatures {
 
  private:
   bool describe(const c10::IValue& value);
+  bool describe(at::Device device);
   void append(int64_t word) { key_.append(reinterpret_cast<const char*>(&word), sizeof word); }
 
   std::unordered_map<const void*, std::shared_ptr<const Signature>> by_operation_;
   std::unordered_map<std::string, std::shared_ptr<const Signature>> by_call_;
   std::string key_;
+  std::optional<at::Device> gpu_;
   int64_t misses_ = 0;
 };
 

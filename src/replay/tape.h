@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/Device.h>
+
 #include <memory>
 #include <vector>
 
@@ -41,6 +43,7 @@ struct Tape {
   std::vector<Place> places;
   std::vector<Buffer> buffers;
   int threads = 1;
+  c10::Device device = c10::kCPU;
 
   bool operator==(const Tape&) const = default;
 };

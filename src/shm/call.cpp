@@ -57,6 +57,7 @@ std::string Wording::arguments(const Call& call) const {
   const Operation kind = call.operation;
   if (kind <= Split || kind == Barrier) return "";
   std::string text = tensor(call.dtype, call.count);
+  if (call.on_device) text += " on a GPU";
   if (kind == AllReduce || kind == Reduce || kind == ReduceScatter) {
     text = fmt::format("{} of {}", op(call.op), text);
   }

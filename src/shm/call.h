@@ -38,7 +38,8 @@ struct Call {
   Operation operation = Operation::Step;
   ReduceOp op = ReduceOp::Sum;
   kernels::DType dtype = kernels::DType::UInt8;
-  uint8_t padding = 0;
+  /// Whether the data stays on GPUs.
+  bool on_device = false;
   /// Counts the group's collective calls. A call that a rank refused counts too, so that its next one cannot
   /// be paired with the others' last.
   uint32_t number = 0;
@@ -53,7 +54,7 @@ struct Call {
   bool has_uneven_sizes() const { return operation >= Operation::AllGather; }
   bool agrees_with(const Call& other) const {
     return operation == other.operation && op == other.op && dtype == other.dtype && number == other.number &&
-           root == other.root && (has_uneven_sizes() || count == other.count);
+           root == other.root && on_device == other.on_device && (has_uneven_sizes() || count == other.count);
   }
 };
 

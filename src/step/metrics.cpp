@@ -12,14 +12,22 @@ void Meter::add(const at::Tensor& loss, const at::Tensor& outputs, const at::Ten
   const int64_t count = targets.size(0);
   if (count == 0) return;
   sums_[kSamples] += count;
-  sums_[kLoss] += loss.item<double>() * count;
-  if (targets.scalar_type() != at::kLong || outputs.dim() != targets.dim() + 1) return;
-  if (outputs.size(1) < 2 || outputs.sizes().slice(2) != targets.sizes().slice(1)) return;
-  sums_[kLabels] += targets.ge(0).count_nonzero().item<double>();  // PyTorch's ignore_index is negative
-  sums_[kCorrect] += outputs.argmax(1).eq(targets).count_nonzero().item<double>();
+  const bool has_labels = targets.scalar_type() == at::kLong && outputs.dim() == targets.dim() + 1 &&
+                          outputs.size(1) >= 2 && outputs.sizes().slice(2) == targets.sizes().slice(1);
+  const at::Tensor none = loss.new_zeros({}, at::kDouble);
+  // In the order of Sum. PyTorch's ignore_index is negative.
+  const std::array terms = {none, loss.detach().reshape({}).to(at::kDouble) * count,
+                            has_labels ? targets.ge(0).sum(at::kDouble) : none,
+                            has_labels ? outputs.argmax(1).eq(targets).sum(at::kDouble) : none};
+  if (!loss.is_cpu())
+    return void(on_gpu_ = on_gpu_.defined() ? on_gpu_ + at::stack(terms) : at::stack(terms));
+  for (size_t i = 0; i < terms.size(); ++i) sums_[i] += terms[i].item<double>();
 }
 
-at::Tensor Meter::sums() { return at::from_blob(sums_.data(), {std::ssize(sums_)}, at::kDouble); }
+at::Tensor Meter::sums() {
+  at::Tensor view = at::from_blob(sums_.data(), {std::ssize(sums_)}, at::kDouble);
+  return on_gpu_.defined() ? view.add_(std::exchange(on_gpu_, {}).cpu()) : view;
+}
 
 Metrics Meter::total(const Group& group) const {
   Meter all = *this;

@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
+#include "device/streams.h"
 #include "lockstep/autocast.h"
 
 namespace lockstep::step {
@@ -11,9 +12,10 @@ namespace {
 // All that a model's code is likely to depend on, and that can be seen without running it.
 std::vector<int64_t> facts_about(const parallel::Replica& replica) {
   std::vector<int64_t> facts = replica.model().settings();
-  facts.push_back(at::autocast::is_autocast_enabled(at::kCPU)
-                      ? static_cast<int>(at::autocast::get_autocast_dtype(at::kCPU))
-                      : -1);
+  for (const at::DeviceType type : {at::kCPU, at::kCUDA})
+    facts.push_back(at::autocast::is_autocast_enabled(type)
+                        ? static_cast<int>(at::autocast::get_autocast_dtype(type))
+                        : -1);
   const auto add = [&](const NamedTensors& tensors) {
     for (const auto& [name, tensor] : tensors) {
       facts.push_back(tensor.has_storage() ? reinterpret_cast<intptr_t>(tensor.const_data_ptr()) : 0);
@@ -28,11 +30,15 @@ std::vector<int64_t> facts_about(const parallel::Replica& replica) {
 }  // namespace
 
 Passes::Passes(const TrainStepOptions& options)
-    : autocast_(options.autocast), replay_(options.replay), check_every_(options.replay_check_every) {}
+    : loss_scale(options.autocast == at::kHalf),
+      autocast_(options.autocast),
+      replay_(options.replay),
+      check_every_(options.replay_check_every) {}
 
 Passes::Results Passes::run(const parallel::Replica& replica, int64_t count, const Forward& forward,
                             const std::vector<at::Tensor>& batch) {
-  *count_.mutable_data_ptr<double>() = static_cast<double>(count);
+  set_count(count, replica.model());
+  is_replica_ = true;
   reached_backward_ = false;
   if (!replay_) return run_code(forward);
 
@@ -62,7 +68,7 @@ Passes::Results Passes::run(const parallel::Replica& replica, int64_t count, con
 }
 
 Passes::Results Passes::run(const parallel::Division& division, int64_t count, const Forward& forward) {
-  *count_.mutable_data_ptr<double>() = static_cast<double>(count);
+  set_count(count, division.stage());
   Results results = {at::zeros({})};
   play([&] {
     division.pass([&] {
@@ -82,6 +88,16 @@ Passes::Results Passes::run(const parallel::Division& division, const at::Tensor
   return results;
 }
 
+void Passes::set_count(int64_t count, const Model& model) {
+  if (!seed_.defined()) {
+    const NamedTensors parameters = model.parameters();
+    seed_ = at::zeros(
+        {}, at::dtype(at::kDouble).device(parameters.empty() ? at::kCPU : parameters.back().second.device()));
+  }
+  const double value = static_cast<double>(count) * loss_scale.value();
+  if (std::exchange(seed_value_, value) != value) seed_.fill_(value);
+}
+
 Passes::Results Passes::run_code(const Forward& forward, const parallel::Division* division) {
   reached_backward_ = false;
   const at::AutoGradMode with_grad(true);
@@ -91,15 +107,29 @@ Passes::Results Passes::run_code(const Forward& forward, const parallel::Divisio
   parallel::require_one_number(loss);
   in_backward_ = reached_backward_ = true;
   const auto leave = c10::make_scope_exit([&] { in_backward_ = false; });
-  const at::Tensor seed = count_.to(loss.options()).expand(loss.sizes());
+  const at::Tensor seed = seed_.to(loss.options()).expand(loss.sizes());
   division != nullptr ? division->backward(loss, seed) : loss.backward(seed);
   for (at::Tensor& result : results) result = result.defined() ? result.detach() : result;
   return results;
 }
 
 // Moving each gradient at once finds it in the cache, and frees its memory for the rest of backward.
-void Passes::on_gradient(const parallel::Replica& replica, const at::Tensor& parameter) const {
-  if (const auto* slot = in_backward_ ? replica.slot_of(parameter) : nullptr) slot->collect();
+void Passes::on_gradient(const parallel::Replica& replica, const at::Tensor& parameter) {
+  const parallel::Slot* slot = in_backward_ ? replica.slot_of(parameter) : nullptr;
+  if (slot == nullptr) return;
+  slot->collect();
+  if (replay_ || parameter.is_cpu() || replica.group().size() == 1) return;
+  const std::scoped_lock lock(mutex_);  // each device has a backward thread
+  filled_.insert_or_assign(slot->bucket->index, device::event_on(device::current_stream(parameter.device())));
+}
+
+bool Passes::await_gradients(const parallel::Bucket& bucket) const {
+  // A slot with no gradient has been zeroed since, and a pipeline goes on to add those of tied weights.
+  if (!is_replica_ || !std::ranges::all_of(bucket.slots, &parallel::Slot::has_gradient)) return false;
+  if (replay_) return player_.await_writes_to(bucket.gradients.storage());
+  const auto found = filled_.find(bucket.index);
+  if (found != filled_.end()) found->second.block(device::current_stream(bucket.gradients.device()));
+  return found != filled_.end();
 }
 
 }  // namespace lockstep::step

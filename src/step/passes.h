@@ -1,9 +1,12 @@
 #pragma once
 
+#include <c10/core/Event.h>
+
 #include "lockstep/train_step.h"
 #include "parallel/replica.h"
 #include "parallel/stage_run.h"
 #include "replay/player.h"
+#include "step/loss_scale.h"
 
 namespace lockstep::step {
 
@@ -26,14 +29,20 @@ class Passes {
   Results run(const parallel::Division& division, const at::Tensor& inputs, const at::Tensor& targets,
               const Loss& loss);
   /// For the replica's listener.
-  void on_gradient(const parallel::Replica& replica, const at::Tensor& parameter) const;
+  void on_gradient(const parallel::Replica& replica, const at::Tensor& parameter);
+  /// Has a GPU's current stream wait until backward has filled a bucket. False if that point is not known.
+  bool await_gradients(const parallel::Bucket& bucket) const;
 
   /// Whether a run that has thrown may have changed gradients.
   bool reached_backward() const { return reached_backward_; }
   const ReplayStatus& replay_status() const { return player_.status(); }
 
+  /// Multiplies the gradients.
+  LossScale loss_scale;
+
  private:
   Results run_code(const Forward& forward, const parallel::Division* division = nullptr);
+  void set_count(int64_t count, const Model& model);
   void play(const std::function<void()>& body) { replay_ ? player_.run(body) : body(); }
 
   std::optional<at::ScalarType> autocast_;
@@ -41,8 +50,12 @@ class Passes {
   std::optional<int> check_every_;
   replay::Player player_;
   // A tensor, so that another count does not make another tape.
-  at::Tensor count_ = at::zeros({}, at::kDouble);
-  bool in_backward_ = false, reached_backward_ = false;
+  at::Tensor seed_;
+  double seed_value_ = 0;
+  // On GPUs, without replay: by bucket, when its latest gradient is in place.
+  std::map<size_t, c10::Event> filled_;
+  std::mutex mutex_;
+  bool is_replica_ = false, in_backward_ = false, reached_backward_ = false;
 };
 
 }  // namespace lockstep::step

@@ -1,13 +1,11 @@
 #include "step/sharded_update.h"
 
+#include "device/streams.h"
+
 namespace lockstep::step {
 namespace {
 
 using parallel::Bucket;
-
-void reduce_to_shard(const Group& group, const Bucket& bucket) {
-  group.reduce_scatter(bucket.shard(bucket.gradients), bucket.gradients);
-}
 
 template <class Byte>
 std::vector<Byte*> addresses(at::TensorList flats, int64_t element) {
@@ -20,15 +18,32 @@ std::vector<Byte*> addresses(at::TensorList flats, int64_t element) {
 
 }  // namespace
 
-void reduce_to_shards(const parallel::Holder& holder) {
-  for (const Bucket& bucket : holder.buckets().all()) reduce_to_shard(holder.buckets().group(), bucket);
+void for_each_when_filled(const parallel::Holder& holder, const Passes& passes, const BucketTask& task) {
+  std::unordered_map<at::Device, c10::Stream> streams;
+  for (const Bucket& bucket : holder.buckets().all()) {
+    const at::Device device = bucket.gradients.device();
+    if (device.is_cpu() || holder.buckets().group().size() == 1) {
+      task(bucket);
+      continue;
+    }
+    const c10::Stream caller = device::current_stream(device);
+    const c10::StreamGuard on_own(
+        streams.try_emplace(device, device::spare_stream(device, /*urgent=*/true)).first->second);
+    if (!passes.await_gradients(bucket)) device::follow(on_own.current_stream(), caller);
+    task(bucket);
+  }
+  for (const auto& [device, stream] : streams) device::follow(device::current_stream(device), stream);
 }
 
-double squares_of_shards(const parallel::Holder& holder) {
-  double squares = 0;
-  for (const Bucket& bucket : holder.buckets().all()) {
-    squares += parallel::sum_of_squares(bucket.shard(bucket.gradients));
-  }
+void reduce_to_shard(const Group& group, const Bucket& bucket) {
+  group.reduce_scatter(bucket.shard(bucket.gradients), bucket.gradients);
+}
+
+double squares_of_shards(const parallel::Holder& holder, const std::vector<at::Tensor>& losses) {
+  std::vector<at::Tensor> terms;
+  for (const Bucket& bucket : holder.buckets().all()) terms.push_back(bucket.shard(bucket.gradients));
+  for (const at::Tensor& loss : losses) terms.push_back(loss * 0);
+  double squares = parallel::sum_of_squares(terms);
   holder.group().all_reduce(at::from_blob(&squares, {1}, at::kDouble));
   return squares;
 }
@@ -41,6 +56,7 @@ void update_shards(const parallel::Holder& holder, optim::Optimizer& optimizer,
     if (!reduced && bucket.peer_weights.empty()) reduce_to_shard(group, bucket);
   }
 
+  optim::GpuUpdates later;
   for (const optim::Member& member : members) {
     const parallel::Slot* slot = holder.slot_of(member.parameter);
     if (slot == nullptr || users[slot->index] == 0) continue;
@@ -55,8 +71,9 @@ void update_shards(const parallel::Holder& holder, optim::Optimizer& optimizer,
     slice.gradients = gradients;
     slice.scale = scale;
     slice.targets = targets;
-    optim::update(optimizer, member, slot->weight, slice);
+    optim::update(optimizer, member, slot->weight, slice, later);
   }
+  later.launch();
 
   bool wrote_to_peers = false;
   for (const Bucket& bucket : holder.buckets().all()) {

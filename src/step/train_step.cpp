@@ -32,6 +32,9 @@ class Census {
     group.all_reduce(at::from_blob(values_.data(), {std::ssize(values_)}, at::kDouble));
   }
 
+  // What is not finite on some rank, or empty.
+  std::string not_finite;
+
  private:
   std::vector<double> values_;
   size_t slots_, ranks_;
@@ -48,9 +51,8 @@ TrainStepOptions validated(const TrainStepOptions& options) {
     throw InputError(
         fmt::format("replay_check_every is {}, but must be 1 or more", *options.replay_check_every));
   }
-  if (options.autocast.value_or(at::kBFloat16) != at::kBFloat16) {
-    throw InputError("autocast takes only bfloat16, since TrainStep does not scale the loss");
-  }
+  if (options.autocast && options.autocast != at::kBFloat16 && options.autocast != at::kHalf)
+    throw InputError(c10::str("autocast takes bfloat16 or float16, not ", *options.autocast));
   return options;
 }
 
@@ -71,6 +73,8 @@ class TrainStep::Impl {
         model_(model),
         division_(model.division.get()),
         holder_(hold(group)) {
+    if (is_pipeline() && options.autocast == at::kHalf)
+      throw InputError("a pipeline cannot scale its loss: use bfloat16");
     if (own_ != nullptr) own_->gather_state();  // an earlier TrainStep may have cut it differently
     check_optimizer();
   }
@@ -167,11 +171,11 @@ class TrainStep::Impl {
     } catch (...) {
       // Their sums may now hold a part of this one.
       if (division_ != nullptr || passes.reached_backward()) forget_calls();
-      throw;
+      rethrow();
     }
     if (count == 0) results[0] = at::zeros({});  // the mean of nothing is not a number
     samples_ += count;
-    loss_is_finite_ &= std::isfinite(results[0].item<double>());
+    losses_.push_back(results[0]);
     holder_.accumulating = true;
     if (++calls_ == options_.accumulate) flush();
     return results;
@@ -184,23 +188,29 @@ class TrainStep::Impl {
     const at::NoGradGuard no_grad;
     const auto members = fused_ != nullptr ? optim::members_of(*fused_) : std::vector<optim::Member>();
     if (is_pipeline()) step::sum_tied_gradients(*division_, holder_);
-    Census census = take_census();
+    // Checking before the reduction would have the host wait for a GPU, and so keep that from overlapping.
+    const bool checks_first = is_pipeline() || !holder_.buckets().has_gpu();
+    Census census = take_census(checks_first);
+    if (!census.not_finite.empty()) return skip(census.not_finite);
     const auto first_active = std::ranges::find(census.active(), 1) - census.active().begin();
     if (census.samples() == 0) return first_active < group().size();
 
-    double scale = 1 / census.samples();
-    const bool reduced = options_.max_grad_norm.has_value();
+    double scale = 1 / (census.samples() * passes.loss_scale.value());
+    const bool reduced = options_.max_grad_norm || !checks_first;
     const Group& replicas = holder_.buckets().group();
-    if (options_.comm_hook) {
-      for (const auto& bucket : holder_.buckets().all()) options_.comm_hook(replicas, bucket.gradients);
-      scale *= replicas.size();
-    } else if (fused_ == nullptr) {
-      for (const auto& bucket : holder_.buckets().all()) replicas.all_reduce(bucket.gradients);
-    } else if (reduced) {
-      step::reduce_to_shards(holder_);
+    step::for_each_when_filled(holder_, passes, [&](const parallel::Bucket& bucket) {
+      if (options_.comm_hook) return options_.comm_hook(replicas, bucket.gradients);
+      if (fused_ == nullptr) return replicas.all_reduce(bucket.gradients);
+      if (reduced) step::reduce_to_shard(replicas, bucket);
+    });
+    if (options_.comm_hook) scale *= replicas.size();
+    double squares = reduced ? step::squares_of_shards(holder_, losses_) : 0;
+    if (!checks_first && !std::isfinite(squares)) {
+      const std::string what = take_census(/*checks_values=*/true).not_finite;
+      return skip(what.empty() ? "the gradient's norm" : what);
     }
+    passes.loss_scale.note_success();
     if (options_.max_grad_norm) {
-      double squares = step::squares_of_shards(holder_);
       if (is_pipeline()) stages().all_reduce(at::from_blob(&squares, {1}, at::kDouble));
       grad_norm = scale * std::sqrt(squares);
       scale *= std::min(1.0, *options_.max_grad_norm / (*grad_norm + 1e-6));  // as clip_grad_norm_ does
@@ -217,6 +227,29 @@ class TrainStep::Impl {
     return true;
   }
 
+  // Under float16, a gradient that overflows is to be expected.
+  bool skip(const std::string& not_finite) {
+    if (not_finite.starts_with("the loss") || !passes.loss_scale.try_to_lower())
+      holder_.reject_step(not_finite);
+    return true;
+  }
+
+  // Running out of memory ends the step on one rank alone, for which the others would wait.
+  [[noreturn]] void rethrow() const {
+    try {
+      throw;
+    } catch (const std::exception& error) {
+      const std::string_view what = error.what();
+      if (group().size() == 1 || what.find("out of memory") == what.npos ||
+          dynamic_cast<const CommError*>(&error))
+        throw;
+      const std::string reason = fmt::format("rank {} cannot take its step, so lower the batch size: {}",
+                                             group().rank(), what.substr(0, what.find('\n')));
+      group().abort(reason);
+      throw CommError(reason);
+    }
+  }
+
   void check_optimizer() const {
     for (const auto& param_group : optimizer_.param_groups()) {
       for (const at::Tensor& parameter : param_group.params()) {
@@ -229,35 +262,34 @@ class TrainStep::Impl {
   }
 
   // Also the point after which ranks may read each other's gradients. Throws on every rank or on none.
-  Census take_census() {
+  Census take_census(bool checks_values) {
     const auto& slots = holder_.buckets().slots();
     Census census(slots.size(), group().size());
     for (const parallel::Slot* slot : slots) {
       slot->collect();
       if (!slot->has_gradient()) continue;
-      const bool finite = std::isfinite(parallel::sum_of_squares(slot->gradient));
+      const bool finite = !checks_values || std::isfinite(parallel::sum_of_squares(slot->gradient));
       census.users()[slot->index] = finite ? 1 : NAN;
     }
     census.active()[group().rank()] = calls_ > 0;
-    census.bad_losses()[group().rank()] = !loss_is_finite_;
+    census.bad_losses()[group().rank()] = checks_values && !std::isfinite(parallel::sum_of_squares(losses_));
     const double fingerprint = own_ != nullptr ? optim::fingerprint(*own_) : 0;
     census.fingerprint() = fingerprint;
     census.samples() = static_cast<double>(samples_);
     census.sum_over(group());
 
     bool options_differ = census.fingerprint() != fingerprint * group().size();
-    std::string not_finite = first_not_finite(census);
+    census.not_finite = first_not_finite(census);
     if (is_pipeline()) {
       const std::string own = options_differ ? "differ" : fmt::to_string(fingerprint);
       options_differ |= std::ranges::count(stages().all_gather_strings(own), own) != stages().size();
-      not_finite = step::first_of_stages(*division_, not_finite);
+      census.not_finite = step::first_of_stages(*division_, census.not_finite);
     }
     if (options_differ) {
       throw InputError(
           "the optimizer's learning rate or other options differ between ranks: step a scheduler on "
           "every rank, and with the same metric");
     }
-    if (!not_finite.empty()) holder_.reject_step(not_finite);
     return census;
   }
 
@@ -279,7 +311,7 @@ class TrainStep::Impl {
     if (division_ != nullptr && division_->sharding() != nullptr) division_->sharding()->forget_calls();
     calls_ = 0;
     samples_ = 0;
-    loss_is_finite_ = true;
+    losses_.clear();
   }
 
   TrainStepOptions options_;
@@ -299,7 +331,7 @@ class TrainStep::Impl {
   // Since the last update.
   int calls_ = 0;
   int64_t samples_ = 0;
-  bool loss_is_finite_ = true;
+  std::vector<at::Tensor> losses_;
 };
 
 TrainStep::TrainStep(const Group& group, const Model& model, torch::optim::Optimizer& optimizer, Loss loss,

@@ -1,2 +1,2 @@
-target_sources(lockstep_core PRIVATE block_cache.cpp descriptor.cpp timeline.cpp)
+target_sources(lockstep_core PRIVATE atomic_file.cpp block_cache.cpp descriptor.cpp timeline.cpp)
 target_sources(lockstep PRIVATE memory.cpp)

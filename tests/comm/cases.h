@@ -31,7 +31,7 @@ inline torch::Tensor values(uint64_t seed, int64_t count, torch::Dtype dtype) {
 }
 
 inline bool same_bits(const torch::Tensor& a, const torch::Tensor& b) {
-  const torch::Tensor x = a.contiguous(), y = b.contiguous();
+  const torch::Tensor x = a.cpu().contiguous(), y = b.cpu().contiguous();
   return x.dtype() == y.dtype() && x.numel() == y.numel() &&
          (x.numel() == 0 || std::memcmp(x.data_ptr(), y.data_ptr(), x.nbytes()) == 0);
 }

@@ -22,7 +22,7 @@ Tensor some_matrices(int64_t batch, int64_t rows, int64_t columns, DType dtype, 
   return by_columns ? matrices.mT() : matrices;
 }
 
-MatrixStrides strides_of(const Tensor& tensor) {
+MatrixStrides matrix_strides(const Tensor& tensor) {
   return {tensor.stride(0), tensor.stride(1), tensor.stride(2)};
 }
 
@@ -30,8 +30,9 @@ void check(DType dtype, int64_t batch, int64_t m, int64_t n, int64_t k) {
   const Tensor a = some_matrices(batch, m, k, dtype, true), b = some_matrices(batch, k, n, dtype, true);
   const Tensor c = some_matrices(batch, m, n, dtype, false), bias = torch::randn({n}).to(c.dtype());
   const Axis axis = batch > 1 ? Axis::Batch : one_in(2) ? Axis::M : Axis::K;
-  const Matmul matmul = {dtype,         batch,         m,         n,    k,        strides_of(a),
-                         strides_of(b), strides_of(c), one_in(2), axis, one_in(4)};
+  const Matmul matmul = {
+      dtype,     batch, m,        n, k, matrix_strides(a), matrix_strides(b), matrix_strides(c),
+      one_in(2), axis,  one_in(4)};
   SCOPED_TRACE(fmt::format("{} of {} x {} x {}", batch, m, n, k));
   std::vector<Operand> operands = {{a, 0}, {b, 0}, {c, 0, true}};
   if (axis == Axis::M) operands = {{a, 1}, {b}, {c, 1, true}};

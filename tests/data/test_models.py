@@ -127,7 +127,7 @@ def test_fine_tunes_a_folder_and_then_needs_only_the_weights(jobs, lockstep, clo
         ("predict --weights start.safetensors x.png", "does not say which model"),
         ("predict --weights out out/metrics.jsonl", "metrics.jsonl: it is neither JPEG nor PNG"),
         (f"train resnet34 --pretrained out --data {clothes}", "does not fit the model"),
-        ("train resnet18 --device cuda", "CPU only"),
+        ("train toy --device cuda:99", "rank 0 cannot use the device cuda:99"),
     ):
         assert message in jobs.start(jobs.command, *flags.split()).fails(2)
 

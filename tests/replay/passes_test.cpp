@@ -38,6 +38,13 @@ class Passes : public ::testing::Test, protected Builder {
     label = name, assign(target, expr);
   }
 
+  Schedule planned() {
+    for (Node& node : graph.nodes) {
+      if (node.is_loop()) node.kernel = compute::plan(node.loop, 1);
+    }
+    return schedule(graph);
+  }
+
   // With the number of operands of each loop.
   std::vector<std::string> nodes() {
     remove_dead_work(graph);
@@ -122,26 +129,50 @@ TEST_F(Passes, AChainRunsInSlicesUpToASumThatItNeedsWhole) {
   const Value inner = kernel("first", external()),
               y = kernel("second", loop("relu", Expr(Op::Relu, {inner})));
   store("centre", external(), y - sum(y, {0}));
-  const Schedule planned = schedule(graph);
-  ASSERT_EQ(planned.stages.size(), 2);
-  EXPECT_EQ(planned.stages[0].end, 4);
-  EXPECT_LT(planned.graph.buffers[inner.buffer].bytes(), 512 << 10);
-  EXPECT_EQ(planned.graph.buffers[y.buffer].size, 4096 * 256);
+  const Schedule plan = planned();
+  ASSERT_EQ(plan.stages.size(), 2);
+  EXPECT_EQ(plan.stages[0].end, 4);
+  EXPECT_LT(plan.graph.buffers[inner.buffer].bytes(), 512 << 10);
+  EXPECT_EQ(plan.graph.buffers[y.buffer].size, 4096 * 256);
 }
 
 TEST_F(Passes, TemporariesShareTheArenaUnlessTheirLivesOverlap) {
   std::vector<Value> chain = {external(64)};
   for (int i = 0; i < 20; ++i) chain.push_back(kernel("link", chain.back()));
   store("end", external(64), chain[1] + chain.back());
-  const Schedule planned = schedule(graph);
+  const Schedule plan = planned();
   const size_t bytes = graph.buffers[chain[1].buffer].bytes();
-  EXPECT_LT(planned.arena_bytes, 4 * bytes);
+  EXPECT_LT(plan.arena_bytes, 4 * bytes);
   const auto apart = [&](const Value& a, const Value& b) {
-    const auto [low, high] = std::minmax(planned.offsets[a.buffer], planned.offsets[b.buffer]);
+    const auto [low, high] = std::minmax(plan.offsets[a.buffer], plan.offsets[b.buffer]);
     return low + bytes <= high;
   };
   for (size_t i = 2; i < chain.size(); ++i)
     EXPECT_TRUE(apart(chain[i], chain[i - 1]) && apart(chain[i], chain[1])) << i;
+}
+
+TEST_F(Passes, OnAGpuWeightGradientsGoAsideAndTheirInputsAreNotReusedMeanwhile) {
+  graph.on_gpu = true;
+  std::vector<Value> chain = {kernel("input", external(64))};
+  for (int i = 0; i < 12; ++i) {
+    store("copy", external(64), kernel("weight", chain.back()));
+    chain.push_back(kernel("input", chain.back()));
+  }
+  const Schedule plan = planned();
+  std::vector<size_t> running;
+  for (const Stage& stage : plan.stages) {
+    const Node& node = plan.graph.nodes[stage.begin];
+    EXPECT_TRUE(stage.is_aside == (node.label != "input") || stage.begin >= 30);
+    for (const size_t other : stage.is_aside ? std::vector<size_t>() : running) {
+      for (const Operand& theirs : plan.graph.nodes[other].operands) {
+        if (!graph.is_temporary(theirs.buffer)) continue;
+        EXPECT_NE(plan.offsets[theirs.buffer], plan.offsets[node.operands[1].buffer]);
+      }
+    }
+    if (stage.is_aside) running.push_back(stage.begin);
+    for (const size_t other : stage.joined) std::erase(running, other);
+  }
+  EXPECT_THAT(running, ElementsAre());
 }
 
 }  // namespace

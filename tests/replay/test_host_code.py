@@ -270,6 +270,13 @@ def test_ranks_may_record_at_different_steps(rank, size):
 
 
 @on_ranks(2)
+def test_a_parameter_that_fills_its_bucket_is_replayed_whole(rank, size):
+    model = nn.Linear(32, 32, bias=False)
+    status = assert_as_eager(model, batches=lambda i: (noise(i, 8, 32), batch(i)[1]), replay_check_every=100)
+    assert (status.notes, status.repeated > 0) == ([], True)
+
+
+@on_ranks(2)
 def test_a_model_may_communicate(rank, size):
     def centre(self, x):
         mean = x.detach().mean(0)

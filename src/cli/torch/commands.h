@@ -15,6 +15,7 @@ struct DataFlags {
 };
 
 struct LayoutFlags {
+  std::string device = "auto";
   std::string shard = "optimizer";
   std::optional<int> shards;
   int stages = 1;
@@ -62,6 +63,7 @@ struct PredictFlags {
   std::string weights;
   std::optional<int64_t> image_size;
   int64_t top = 3;
+  std::string device = "auto";
   bool json = false;
 };
 

@@ -82,12 +82,15 @@ void eval(const EvalFlags& flags) {
   const int64_t batch_size = flags.batch_size.value_or(task.workload.eval_batch_size);
   const bool plain = is_plain(flags.layout);
   // Before the ranks start, so that they share it.
-  const Model model = plain ? trained.whole() : trained.workload.build({trained.classes, drop_weights});
+  const Model whole = plain ? trained.whole() : Model();
   spawn(flags.nproc, [&](const Group& world) {
+    const at::Device device = choose_device(world, flags.layout.device);
+    const auto drop = [&](const Model& block) { drop_weights(moved(block, device)); };
+    const Model model = moved(plain ? whole : trained.workload.build({trained.classes, drop}), device);
     const Placement placement(world, model, flags.layout, task.splits.valid, batch_size);
     if (!plain) trained.stored->load_into(placement.model);
-    const Metrics metrics =
-        evaluate(world, placement.model, task.splits.valid, task.workload.loss, {.batch_size = batch_size});
+    const Metrics metrics = evaluate(world, placement.model, task.splits.valid.to(device), task.workload.loss,
+                                     {.batch_size = batch_size});
     if (!std::isfinite(metrics.loss)) throw NonFiniteError("the loss is not finite");
     if (world.rank() != 0) return;
     const Json line = {{"valid_loss", metrics.loss},
@@ -118,10 +121,11 @@ void predict(const PredictFlags& flags) {
       data::Dataset::image_files(files, at::arange(std::ssize(files)), input.normalization, input.transform),
       {.batch_size = kPredictBatch, .shuffle = false});
   const at::NoGradGuard no_grad;
-  const Model model = trained.whole();
+  const at::Device device = choose_device(alone, flags.device);
+  const Model model = moved(trained.whole(), device);
   model.in_eval_mode([&] {
     for (const auto& [images, numbers] : loader) {
-      const at::Tensor logits = model.forward(images);
+      const at::Tensor logits = model.forward(images.to(device)).cpu();
       for (int64_t i = 0; i < logits.size(0); ++i)
         print_prediction(trained, files[numbers[i].item<int64_t>()], logits[i], flags);
     }

@@ -37,17 +37,13 @@ void add_nproc(CLI::App& app, int& nproc, int alone = 1) {
       ->transform(between(alone, 1 << 20));
 }
 
-void add_device(CLI::App& app) {
-  const auto check = [](const std::string& device) -> std::string {
-    if (device == "auto" || device == "cpu") return "";
-    return device == "cuda" ? "this version trains on the CPU only" : "choose auto or cpu";
-  };
-  app.add_option("--device", "auto or cpu")->check(check)->type_name("TEXT");
+void add_device(CLI::App& app, std::string& device) {
+  app.add_option("--device", device, "auto, cpu, cuda or cuda:N")->capture_default_str();
 }
 
 void add_precision(CLI::App& app, std::string& precision) {
-  app.add_option("--precision", precision, "bf16 runs the forward pass under autocast")
-      ->check(CLI::IsMember({"fp32", "bf16"}))
+  app.add_option("--precision", precision, "bf16 and fp16 run the forward pass under autocast")
+      ->check(CLI::IsMember({"fp32", "bf16", "fp16"}))
       ->capture_default_str();
 }
 
@@ -125,7 +121,7 @@ void add_train(CLI::App& app, TrainFlags& flags) {
   command.add_option("--checkpoint-every", flags.checkpoint_every, "Steps between checkpoints")
       ->transform(between(1, INT32_MAX));
   command.add_flag("--resume", flags.resume, "Go on from the checkpoint in --out, if it holds one");
-  add_device(command);
+  add_device(command, flags.layout.device);
   add_precision(command, flags.precision);
   add_training_layout(command, flags.layout);
   command.add_flag("--trace", flags.trace, "Write trace.json, a timeline of all ranks for Perfetto");
@@ -141,7 +137,7 @@ void add_eval(CLI::App& app, EvalFlags& flags) {
   add_data(command, flags);
   add_image_size(command, flags.image_size, "as in training");
   add_nproc(command, flags.nproc);
-  add_device(command);
+  add_device(command, flags.layout.device);
   add_batch_size(command, flags.batch_size);
   add_layout(command, flags.layout);
   command.add_flag("--json", flags.json, "Print the result as JSON");
@@ -156,7 +152,7 @@ void add_predict(CLI::App& app, PredictFlags& flags) {
       ->required();
   add_weights(command, flags.weights);
   add_image_size(command, flags.image_size, "as in training, or 224");
-  add_device(command);
+  add_device(command, flags.device);
   command.add_option("--top", flags.top, "Classes to show")
       ->transform(between(1, INT32_MAX))
       ->capture_default_str();
@@ -169,7 +165,7 @@ void add_bench_train(CLI::App& bench, BenchTrainFlags& flags) {
   command.add_option("workloads", flags.workloads, "Any of " + workload_names())->required();
   command.add_option("--data", flags.data, "The folder that holds mnist/ and cifar10/");
   add_nproc(command, flags.nproc);
-  add_device(command);
+  add_device(command, flags.layout.device);
   add_precision(command, flags.precision);
   add_batch_size(command, flags.batch_size);
   add_training_layout(command, flags.layout);

@@ -33,7 +33,7 @@ std::vector<PartCost> costs_of(const Model& model, const Layout& layout, const d
   const int64_t samples = std::min(batch_size, data.size()), parts = layout.pipeline.micro_batches;
   std::vector<int64_t> indices((samples + parts - 1) / parts);
   std::iota(indices.begin(), indices.end(), 0);
-  return measure(model, data.batch(indices).inputs);
+  return measure(model, data.batch(indices).inputs.to(model.parameters()[0].second.device()));
 }
 
 Model without_weights(const Task& task) {
@@ -53,6 +53,23 @@ std::string range_of(int first, int count) {
 }
 
 }  // namespace
+
+std::optional<at::ScalarType> dtype_of(const std::string& precision) {
+  if (precision == "fp32") return std::nullopt;
+  return precision == "bf16" ? at::kBFloat16 : at::kHalf;
+}
+
+at::Device choose_device(const Group& world, const std::string& choice) {
+  at::globalContext().setBenchmarkCuDNN(true);
+  return pick_device(world, choice);
+}
+
+Model moved(const Model& model, at::Device device) {
+  for (const auto& [name, tensor] : model.state()) {
+    if (tensor.device() != device) tensor.set_data(tensor.detach().to(device));
+  }
+  return model;
+}
 
 bool is_plain(const LayoutFlags& flags) {
   return flags.shard != "full" && flags.stages == 1 && flags.micro_batches.value_or(1) == 1;
@@ -85,8 +102,7 @@ void dry_run(const TrainFlags& flags, const Task& task) {
     split = balance(costs_of(model, layout, task.splits.train, batch_size), layout.shape.stages);
   if (flags.layout.recompute) model = recomputed(model);
   const std::vector<PartCost> costs =
-      (Autocast(flags.precision == "bf16" ? std::optional(at::kBFloat16) : std::nullopt),
-       costs_of(model, layout, task.splits.train, batch_size));
+      (Autocast(dtype_of(flags.precision)), costs_of(model, layout, task.splits.train, batch_size));
   const std::vector<Footprint> stages = estimate(model, costs, layout);
   empty_cache();
   const int64_t program = resident_bytes();

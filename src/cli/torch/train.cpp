@@ -167,7 +167,7 @@ class Run {
   void finish_epoch() {
     Epoch epoch{.number = epochs_done(), .train = std::exchange(progress_.meter, {}).total(world_)};
     epoch.samples_per_second = epoch.train.samples / std::exchange(progress_.seconds, 0);
-    epoch.valid = evaluate(world_, trainer_.model, task_.splits.valid, task_.workload.loss,
+    epoch.valid = evaluate(world_, trainer_.model, valid_, task_.workload.loss,
                            {.batch_size = task_.workload.eval_batch_size});
     if (!std::isfinite(epoch.valid.loss))
       throw NonFiniteError("the validation loss is not finite: lower --lr");
@@ -202,6 +202,7 @@ class Run {
   const std::optional<RunFolder>& folder_;
   std::filesystem::path out_;
   Trainer trainer_;
+  data::Dataset valid_ = task_.splits.valid.to(trainer_.device);
   int64_t step_ = 0;
   Progress progress_;
   Checkpointer checkpoints_;

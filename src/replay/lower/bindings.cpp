@@ -38,6 +38,7 @@ Recorded Recorded::narrowed(size_t dim, int64_t start, int64_t length, int64_t s
 
 Bindings::Bindings(const Tape& tape) : tape_(tape), bindings_(tape.buffers.size()) {
   graph.threads = tape.threads;
+  graph.on_gpu = !tape.device.is_cpu();
   for (int i = 0; i < std::ssize(tape.buffers); ++i) {
     if (tape.buffers[i].role != Role::External) continue;
     bindings_[i].buffer = static_cast<int>(graph.buffers.size());

@@ -13,6 +13,10 @@ class Call {
  public:
   Call(const Signature& signature, const Place* places);
 
+  /// Such as "add_".
+  std::string_view name() const {
+    return std::string_view(signature.op.schema().name()).substr(std::size("aten::") - 1);
+  }
   const c10::IValue& operator[](size_t argument) const { return signature.arguments[argument]; }
   /// False for None and for an undefined tensor.
   bool has(size_t argument) const;
@@ -40,6 +44,7 @@ class Lowering : public Bindings {
 
   /// An argument that is a tensor or a number, or `absent`.
   Expr expr(const Call& call, size_t argument, double absent = 0);
+  const std::vector<const Call*>& readers_of(const Recorded& result);
   /// Whether only operations called `name` read a result, and it is not needed after the tape.
   bool serves_only(const Recorded& result, std::string_view name);
 
@@ -81,6 +86,11 @@ void add_normalization_rules(Rules& rules);
 void add_matrix_rules(Rules& rules);
 void add_image_rules(Rules& rules);
 void add_recurrent_rules(Rules& rules);
+void add_gpu_rules(Rules& rules);
+
+/// Has ATen run `signature` on a call's inputs, for these of its outputs.
+void leave_to_aten(Lowering& lowering, const Call& call, std::shared_ptr<const Signature> signature,
+                   const std::vector<Recorded>& outputs);
 
 /// The product of two matrices, plus a bias for each column. Nothing where ATen's kernel is as fast.
 std::optional<Value> multiply(Lowering& lowering, const Value& a, const Value& b,

@@ -39,6 +39,13 @@ bool Value::lies_in(const std::vector<int>& order) const {
   return *this == of(buffer, {sizes(), dense_strides(sizes(), order), offset});
 }
 
+Value Value::narrowed(size_t dim, int64_t start, int64_t length) const {
+  View view{sizes(), strides(), offset};
+  view.offset += start * view.strides[dim];
+  view.sizes[dim] = length;
+  return of(buffer, view);
+}
+
 Expr::Expr(double constant) : term_(std::make_shared<Term>(Term{.constant = static_cast<float>(constant)})) {}
 
 Expr::Expr(const Value& value)

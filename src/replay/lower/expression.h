@@ -26,6 +26,9 @@ struct Value {
   /// Whether it is dense with its dimensions in this order, outermost first.
   bool lies_in(const std::vector<int>& order) const;
 
+  /// Of a strided one.
+  Value narrowed(size_t dim, int64_t start, int64_t length) const;
+
   bool operator==(const Value&) const = default;
 };
 

@@ -4,33 +4,9 @@
 #include <fmt/ranges.h>
 
 #include "kernels/torch_dtype.h"
-#include "replay/lower/call.h"
+#include "replay/lower/product_sums.h"
 
 namespace lockstep::replay {
-namespace {
-
-std::string_view short_name(const Call& call) {
-  return std::string_view(call.signature.op.schema().name()).substr(std::size("aten::") - 1);
-}
-
-void leave_to_aten(Lowering& lowering, const Call& call, std::shared_ptr<const Signature> signature) {
-  Node node{.label = fmt::format("aten::{}", short_name(call)), .foreign = std::move(signature)};
-  // Restoring a layout for a write replaces the buffer, so that comes before any input is looked up.
-  for (size_t i = 0; i < call.inputs.size(); ++i)
-    lowering.as_recorded(call.inputs[i].buffer, call.signature.written[i]);
-  for (size_t i = 0; i < call.inputs.size(); ++i) {
-    const Recorded& input = call.inputs[i];
-    node.operands.push_back(
-        {lowering.as_recorded(input.buffer, false), input.offset, call.signature.written[i]});
-  }
-  for (size_t i = 0; i < call.outputs.size(); ++i) {
-    if (call.signature.aliases[i] < 0)
-      node.operands.push_back({lowering.adopt(call.outputs[i].buffer), 0, true});
-  }
-  lowering.graph.nodes.push_back(std::move(node));
-}
-
-}  // namespace
 
 Call::Call(const Signature& signature, const Place* places) : signature(signature) {
   const auto next = [&](const at::Tensor& form) {
@@ -79,16 +55,19 @@ Expr Lowering::expr(const Call& call, size_t argument, double absent) {
   return call.number(argument);
 }
 
-bool Lowering::serves_only(const Recorded& result, std::string_view name) {
+const std::vector<const Call*>& Lowering::readers_of(const Recorded& result) {
   if (readers_.empty()) {
     readers_.resize(tape.buffers.size());
     for (const Call& call : calls) {
       for (const Recorded& input : call.inputs) readers_[input.buffer].push_back(&call);
     }
   }
+  return readers_[result.buffer];
+}
+
+bool Lowering::serves_only(const Recorded& result, std::string_view name) {
   return tape.buffers[result.buffer].role == Buffer::Role::Temporary &&
-         std::ranges::all_of(readers_[result.buffer],
-                             [&](const Call* call) { return short_name(*call) == name; });
+         std::ranges::all_of(readers_of(result), [&](const Call* call) { return call->name() == name; });
 }
 
 void Rules::add(std::string_view names, const Rule& rule, Indices indices) {
@@ -99,7 +78,7 @@ void Rules::add(std::string_view names, const Rule& rule, Indices indices) {
 }
 
 bool Rules::apply(Lowering& lowering, const Call& call) const {
-  std::string name(short_name(call));
+  std::string name(call.name());
   if (name.ends_with('_')) name.pop_back();
   if (const std::string& overload = call.signature.op.schema().overload_name(); !overload.empty())
     name += '.' + overload;
@@ -117,22 +96,41 @@ bool Rules::apply(Lowering& lowering, const Call& call) const {
       return false;
   }
   // Outside training, batch norm saves empty statistics, which its backward pass does not read.
-  const bool takes_empty = name == "native_batch_norm_backward" && call.in(0).count() > 0;
+  const bool takes_empty = name.ends_with("_batch_norm_backward") && call.in(0).count() > 0;
   const auto is_usable = [&](const Recorded& input) {
     return fits(input) && (input.count() > 0 || takes_empty);
   };
   return call.outputs[0].count() > 0 && std::ranges::all_of(call.inputs, is_usable) && rule(lowering, call);
 }
 
+void leave_to_aten(Lowering& lowering, const Call& call, std::shared_ptr<const Signature> signature,
+                   const std::vector<Recorded>& outputs) {
+  Node node{.label = fmt::format("aten::{}", call.name()), .foreign = std::move(signature)};
+  // Restoring a layout for a write replaces the buffer, so that comes before any input is looked up.
+  for (size_t i = 0; i < call.inputs.size(); ++i)
+    lowering.as_recorded(call.inputs[i].buffer, call.signature.written[i]);
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const Recorded& input = call.inputs[i];
+    node.operands.push_back(
+        {lowering.as_recorded(input.buffer, false), input.offset, call.signature.written[i]});
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (node.foreign->aliases[i] < 0) node.operands.push_back({lowering.adopt(outputs[i].buffer), 0, true});
+  }
+  lowering.graph.nodes.push_back(std::move(node));
+}
+
 Graph lower(const Tape& tape) {
-  static const Rules rules = [] {
-    Rules all;
-    for (const auto add : {add_elementwise_rules, add_arranging_rules, add_reduction_rules,
-                           add_normalization_rules, add_matrix_rules, add_image_rules, add_recurrent_rules}) {
-      add(all);
-    }
-    return all;
-  }();
+  const auto with = [](std::initializer_list<void (*)(Rules&)> own) {
+    Rules rules;
+    for (const auto add :
+         {add_elementwise_rules, add_arranging_rules, add_reduction_rules, add_normalization_rules})
+      add(rules);
+    for (const auto add : own) add(rules);
+    return rules;
+  };
+  static const Rules cpu_rules = with({add_matrix_rules, add_image_rules, add_recurrent_rules}),
+                     gpu_rules = with({add_gpu_rules});
   const Directly directly;
   std::vector<Call> calls;
   calls.reserve(tape.calls.size());
@@ -142,9 +140,12 @@ Graph lower(const Tape& tape) {
     places += signature->inputs.size() + signature->outputs.size();
   }
   Lowering lowering(tape, calls);
+  ProductSums sums(lowering);
   for (size_t i = 0; i < calls.size(); ++i) {
-    lowering.label = short_name(calls[i]);
-    if (!rules.apply(lowering, calls[i])) leave_to_aten(lowering, calls[i], tape.calls[i]);
+    lowering.label = calls[i].name();
+    if (tape.device.is_cpu() && sums.apply(calls[i])) continue;
+    if (!(tape.device.is_cpu() ? cpu_rules : gpu_rules).apply(lowering, calls[i]))
+      leave_to_aten(lowering, calls[i], tape.calls[i], calls[i].outputs);
   }
   return lowering.finish();
 }

@@ -40,10 +40,11 @@ Axes unshuffled(const Axes& axes, const Axes& shuffle) {
   return result;
 }
 
-class Product {
+class MatrixProduct {
  public:
   // Matrices are [batch, rows, columns].
-  Product(Lowering& lowering, Value a, Value b) : lowering_(lowering), a_(std::move(a)), b_(std::move(b)) {}
+  MatrixProduct(Lowering& lowering, Value a, Value b)
+      : lowering_(lowering), a_(std::move(a)), b_(std::move(b)) {}
 
   // Rather than copy a large activation into the order of a weight, this copies the weight, and so do the
   // products of the backward pass, whose results then come in the activation's order.
@@ -121,8 +122,8 @@ Rule product_rule(bool addend) {
     std::optional<Value> bias;
     if (beta == 1 && alpha == 1 && call.in(0).sizes == Dims{result.sizes[2]})
       bias = lowering.read(call.in(0));
-    Product product(lowering, lowering.read(batched(call.in(addend))),
-                    lowering.read(batched(call.in(addend + 1))));
+    MatrixProduct product(lowering, lowering.read(batched(call.in(addend))),
+                          lowering.read(batched(call.in(addend + 1))));
     const std::optional<Value> c = product.emit(bias);
     if (!c) return false;
     if (bias || (beta == 0 && alpha == 1)) return lowering.bind(result, *c), true;
@@ -205,7 +206,7 @@ std::optional<Value> multiply(Lowering& lowering, const Value& a, const Value& b
   const auto batched = [](const Value& matrix) {
     return Value{matrix.buffer, matrix.offset, {{}, matrix.dims[0], matrix.dims[1]}};
   };
-  std::optional<Value> c = Product(lowering, batched(a), batched(b)).emit(bias);
+  std::optional<Value> c = MatrixProduct(lowering, batched(a), batched(b)).emit(bias);
   if (c) c->dims.erase(c->dims.begin());
   return c;
 }

@@ -79,10 +79,11 @@ bool batch_norm(Lowering& lowering, const Call& call) {
   return true;
 }
 
-bool batch_norm_backward(Lowering& lowering, const Call& call) {
-  const BatchNorm norm(lowering, call, 1);
-  const bool training = call[7].toBool();
-  const Value gradient = lowering.read(call.in(0));
+// cuDNN's form has the input first, and is only for training.
+bool batch_norm_backward(Lowering& lowering, const Call& call, bool of_cudnn) {
+  const BatchNorm norm(lowering, call, of_cudnn ? 0 : 1);
+  const bool training = of_cudnn || call[7].toBool();
+  const Value gradient = lowering.read(call.in(of_cudnn ? 1 : 0));
   const Expr centred = norm.x - norm.argument(training ? 5 : 3);
   const Expr inverse =
       training ? norm.argument(6) : lowering.keep(1 / sqrt(norm.argument(4) + call.number(8)));
@@ -207,7 +208,24 @@ bool group_norm_backward(Lowering& lowering, const Call& call) {
 
 void add_normalization_rules(Rules& rules) {
   rules.add("native_batch_norm", batch_norm);
-  rules.add("native_batch_norm_backward", batch_norm_backward);
+  rules.add("native_batch_norm_backward",
+            [](Lowering& lowering, const Call& call) { return batch_norm_backward(lowering, call, false); });
+  // These also pass on a workspace of bytes, which the rules leave empty.
+  const auto has_loop_dtypes = [](const Call& call) {
+    return compute::is_loop_dtype(call.in(0).dtype) && call.in(2).dtype == DType::Float32;
+  };
+  rules.add(
+      "cudnn_batch_norm",
+      [=](Lowering& lowering, const Call& call) {
+        return has_loop_dtypes(call) && batch_norm(lowering, call);
+      },
+      Rules::Indices::Yes);
+  rules.add(
+      "cudnn_batch_norm_backward",
+      [=](Lowering& lowering, const Call& call) {
+        return has_loop_dtypes(call) && batch_norm_backward(lowering, call, true);
+      },
+      Rules::Indices::Yes);
   rules.add("native_layer_norm", layer_norm);
   rules.add("native_layer_norm_backward", layer_norm_backward);
   rules.add("native_group_norm", group_norm);

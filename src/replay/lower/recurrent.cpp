@@ -15,14 +15,6 @@ Value transposed(Value matrix) {
   return matrix;
 }
 
-// Of a strided matrix.
-Value block_of(const Value& matrix, int dim, int64_t index, int64_t size) {
-  View view{matrix.sizes(), matrix.strides(), matrix.offset};
-  view.offset += index * size * view.strides[dim];
-  view.sizes[dim] = size;
-  return Value::of(matrix.buffer, view);
-}
-
 // Sequences are [steps x batch, features].
 class Lstm {
  public:
@@ -52,9 +44,9 @@ class Lstm {
 
   // The rows of the step that comes `index`-th.
   Value at(const Value& sequence, int64_t index) const {
-    return block_of(sequence, 0, reverse_ ? steps - 1 - index : index, batch);
+    return sequence.narrowed(0, (reverse_ ? steps - 1 - index : index) * batch, batch);
   }
-  Value gate(const Value& gates, int index) const { return block_of(gates, 1, index, width); }
+  Value gate(const Value& gates, int index) const { return gates.narrowed(1, index * width, width); }
   Value product(const Value& a, const Value& b, const std::optional<Value>& bias = {}) const {
     return multiply(lowering_, a, b, bias).value();
   }

@@ -9,6 +9,8 @@ namespace {
 
 // Buffers of equal power-of-two sizes would otherwise fall on the same sets of the cache.
 constexpr size_t kLine = 64, kStagger = 5 * kLine;
+// cuDNN and cuBLAS choose faster kernels for such addresses.
+constexpr size_t kGpuAlignment = 256;
 
 // Hands out offsets. The smallest gap that fits is taken, which is often one that is still in the cache.
 class Gaps {
@@ -50,7 +52,7 @@ class Gaps {
 }  // namespace
 
 Schedule schedule(Graph graph) {
-  Schedule result{.stages = cut_into_stages(graph)};
+  Schedule result{.stages = graph.on_gpu ? assign_streams(graph) : cut_into_stages(graph)};
   for (Node& node : graph.nodes) {
     if (node.kernel && node.kernel->scratch_bytes() > 0)
       node.scratch = graph.add_temporary(DType::UInt8, static_cast<int64_t>(node.kernel->scratch_bytes()));
@@ -72,7 +74,7 @@ Schedule schedule(Graph graph) {
   }
 
   const auto room_for = [&](int buffer) {
-    return round_up<size_t>(graph.buffers[buffer].bytes(), kLine) + kStagger;
+    return round_up(graph.buffers[buffer].bytes() + kStagger, graph.on_gpu ? kGpuAlignment : kLine);
   };
   Gaps gaps;
   std::vector<bool> placed(graph.buffers.size());
@@ -84,7 +86,11 @@ Schedule schedule(Graph graph) {
         result.offsets[buffer] = gaps.take(room_for(buffer));
       placed[buffer] = true;
     }
-    for (const int buffer : buffers) {
+    // What the second stream uses is in use until the first has waited for it.
+    std::vector<int> done = stage.is_aside ? std::vector<int>() : buffers;
+    for (const size_t other : stage.joined)
+      std::ranges::copy(buffers_of(result.stages[other]), std::back_inserter(done));
+    for (const int buffer : done) {
       if (--stages_left[buffer] > 0) continue;
       if (graph.buffers[buffer].adopted) {
         stage.released.push_back(buffer);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <functional>
 
 #include "replay/loop_algebra.h"
 #include "replay/passes/passes.h"
@@ -29,7 +30,20 @@ bool is_safe(const Loop& both, size_t split) {
   return true;
 }
 
-std::optional<Node> fused(const Node& first, const Node& second) {
+// A GPU lays out its threads for one set of reduced dimensions.
+bool reduces_one_way(const Loop& loop) {
+  const Access* first = nullptr;
+  for (const Instruction& instruction : loop.code) {
+    if (!is_reduction(instruction.op)) continue;
+    if (first == nullptr) first = &instruction.access;
+    if (!std::ranges::equal(first->strides, instruction.access.strides, {}, std::logical_not(),
+                            std::logical_not()))
+      return false;
+  }
+  return true;
+}
+
+std::optional<Node> fused(const Node& first, const Node& second, bool on_gpu) {
   if (!first.is_loop() || first.loop.points() != second.loop.points()) return std::nullopt;
   for (const Instruction& a : first.loop.code) {
     for (const Instruction& b : second.loop.code) {
@@ -38,7 +52,7 @@ std::optional<Node> fused(const Node& first, const Node& second) {
         continue;
       if (second.loop.overlaps_itself(b.access)) continue;
       const std::optional<Loop> both = joined(first.loop, a.access, second.loop, b.access);
-      if (!both || !is_safe(*both, first.loop.code.size())) continue;
+      if (!both || !is_safe(*both, first.loop.code.size()) || (on_gpu && !reduces_one_way(*both))) continue;
       Node node{.label =
                     first.label.ends_with(second.label) ? first.label : first.label + ' ' + second.label};
       node.set_loop(*both);
@@ -50,12 +64,13 @@ std::optional<Node> fused(const Node& first, const Node& second) {
 }
 
 // Joins a loop to the nearest earlier one that will have it, and gives their place.
-std::optional<int> fuse_with_earlier(std::vector<Node>& nodes, int second) {
+std::optional<int> fuse_with_earlier(Graph& graph, int second) {
+  std::vector<Node>& nodes = graph.nodes;
   bool can_rise = true;
   for (int first = second - 1, passed = 0; first >= 0 && passed < kFarthest && second - first < 8 * kFarthest;
        --first) {
     if (nodes[first].operands.empty()) continue;
-    if (std::optional<Node> both = fused(nodes[first], nodes[second])) {
+    if (std::optional<Node> both = fused(nodes[first], nodes[second], graph.on_gpu)) {
       const auto blocks = [&](const Node& between) { return between.conflicts_with(nodes[first]); };
       if (can_rise || std::none_of(nodes.begin() + first + 1, nodes.begin() + second, blocks)) {
         const int place = can_rise ? first : second;
@@ -75,7 +90,7 @@ std::optional<int> fuse_with_earlier(std::vector<Node>& nodes, int second) {
 void fuse_loops(Graph& graph) {
   for (int i = 0; i < std::ssize(graph.nodes); ++i) {
     std::optional<int> place = i;
-    while (place && graph.nodes[*place].is_loop()) place = fuse_with_earlier(graph.nodes, *place);
+    while (place && graph.nodes[*place].is_loop()) place = fuse_with_earlier(graph, *place);
   }
 }
 

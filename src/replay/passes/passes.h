@@ -35,7 +35,7 @@ inline void optimize(Graph& graph) {
     remove_dead_work(graph);
   }
   forward_copies(graph);
-  rematerialize(graph);
+  if (!graph.on_gpu) rematerialize(graph);
   remove_dead_work(graph);
 }
 

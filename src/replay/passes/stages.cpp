@@ -17,12 +17,6 @@ constexpr int64_t kLargeBytes = 512 << 10;
 // How many nodes in a row may be put off while looking for one that joins.
 constexpr size_t kMostPutOff = 8;
 
-// Whether unit u of the operand lies in the u-th equal part of its buffer.
-bool is_aligned(const Graph& graph, const Node& node, const Operand& operand) {
-  return operand.unit_stride * node.units == graph.buffers[operand.buffer].size &&
-         operand.offset + operand.extent <= operand.unit_stride;
-}
-
 class StageBuilder {
  public:
   StageBuilder(const Graph& graph, int first) : graph_(graph), members_{first}, cut_(cut_for(members_)) {}
@@ -144,9 +138,6 @@ void shrink_local_buffers(Graph& graph, const std::vector<Stage>& stages) {
 }  // namespace
 
 std::vector<Stage> cut_into_stages(Graph& graph) {
-  for (Node& node : graph.nodes) {
-    if (node.is_loop()) node.kernel = compute::plan(node.loop, graph.threads);
-  }
   const auto conflicts = [&](int node, const std::vector<int>& others) {
     return std::ranges::any_of(
         others, [&](int other) { return graph.nodes[node].conflicts_with(graph.nodes[other]); });

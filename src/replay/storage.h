@@ -7,7 +7,12 @@
 namespace lockstep::replay {
 
 /// A storage that has a size, but no memory yet.
-c10::Storage empty_storage(size_t bytes);
+c10::Storage empty_storage(size_t bytes, c10::Device device);
+
+/// Unseals such a storage, and gives it the memory of another.
+void fill(const c10::Storage& empty, const c10::Storage& donor);
+/// A storage that does not own its memory.
+c10::Storage borrowed(std::byte* address, size_t bytes, c10::Device device);
 
 /// Makes any access to a storage's memory throw. This is how host code that goes around the dispatcher, as
 /// tolist() and data_ptr() do, is kept from reading values that are not there yet.

@@ -1,11 +1,11 @@
-#include "checkpoint/atomic_file.h"
+#include "support/atomic_file.h"
 
 #include <fcntl.h>
 #include <fmt/format.h>
 
 #include <random>
 
-namespace lockstep::checkpoint {
+namespace lockstep {
 
 AtomicFile::AtomicFile(std::filesystem::path path)
     : path_(std::move(path)),
@@ -38,4 +38,4 @@ void sync_folder(const std::filesystem::path& path) {
   checked(fsync(folder.get()), action);
 }
 
-}  // namespace lockstep::checkpoint
+}  // namespace lockstep

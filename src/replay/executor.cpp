@@ -1,6 +1,5 @@
-#include "replay/program.h"
+#include "replay/executor.h"
 
-#include <c10/core/CPUAllocator.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
 #include <fmt/format.h>
@@ -8,11 +7,11 @@
 #include <chrono>
 #include <numeric>
 
-#include "compute/lookahead.h"
+#include "device/accelerator.h"
 #include "lockstep/error.h"
 #include "replay/lower/lower.h"
 #include "replay/passes/passes.h"
-#include "replay/seal.h"
+#include "replay/storage.h"
 #include "support/arithmetic.h"
 
 namespace lockstep::replay {
@@ -20,8 +19,8 @@ namespace {
 
 using Role = Buffer::Role;
 
-c10::Storage borrowed(std::byte* address, size_t bytes) {
-  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(address, at::kCPU)};
+c10::Storage new_storage(size_t bytes, at::Device device) {
+  return at::empty({static_cast<int64_t>(bytes)}, at::dtype(at::kByte).device(device)).storage();
 }
 
 // ATen's result itself, unless its strides or its memory are not as they were when it ran on zeros.
@@ -40,25 +39,30 @@ c10::Storage storage_of(const at::Tensor& result, const at::Tensor& form, const 
 
 }  // namespace
 
-std::byte* Arena::reserve(size_t bytes) {
-  if (bytes > bytes_) {
-    release();
-    memory_ = c10::GetCPUAllocator()->allocate(bytes);
-    bytes_ = bytes;
+std::byte* Arena::reserve(size_t bytes, at::Device device) {
+  if (!memory_ || bytes > memory_.nbytes() || device != memory_.device()) {
+    memory_ = {};
+    memory_ = new_storage(bytes, device);
   }
-  return static_cast<std::byte*>(memory_.get());
+  return static_cast<std::byte*>(memory_.mutable_data());
 }
 
-Program::Program(const Tape& tape) {
+Executor::Executor(const Tape& tape) : device_(tape.device) {
   Graph graph = lower(tape);
   optimize(graph);
+  const c10::DeviceGuard on_device(device_);
+  for (Node& node : graph.nodes) {
+    if (node.is_loop())
+      node.kernel = graph.on_gpu ? device::accelerator_for(device_).plan(node.loop)
+                                 : compute::plan(node.loop, graph.threads);
+  }
   schedule_ = schedule(std::move(graph));
   addresses_.resize(schedule_.graph.buffers.size());
   adopted_.resize(addresses_.size());
   if (c10::utils::has_env("LOCKSTEP_REPLAY_PROFILE")) seconds_.resize(schedule_.graph.nodes.size());
 }
 
-Program::~Program() {
+Executor::~Executor() {
   if (seconds_.empty() || runs_ < 2) return;
   const double to_ms = 1e3 / static_cast<double>(runs_ - 1);
   std::string report =
@@ -76,48 +80,46 @@ Program::~Program() {
 
 // The first run takes page faults, and is left out.
 template <class Work>
-void Program::timed(size_t node, const Work& work) {
+void Executor::timed(size_t node, const Work& work) {
   if (seconds_.empty() || runs_ == 0) return work();
   const auto start = std::chrono::steady_clock::now();
   work();
   seconds_[node] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-void Program::run(std::span<const Port> ports, Arena& arena) {
+void Executor::run(std::span<const Port> ports, Arena& arena, const Conductor& conductor) {
   const Directly directly;
   const auto drop = c10::make_scope_exit([&] {
-    for (const int buffer : schedule_.outputs) adopted_[buffer] = {};
+    if (std::uncaught_exceptions() > 0) std::ranges::fill(adopted_, c10::Storage());
   });
-  std::byte* const base = arena.reserve(schedule_.arena_bytes);
+  std::byte* const base = arena.reserve(schedule_.arena_bytes, device_);
   const std::vector<Block>& blocks = schedule_.graph.buffers;
   for (size_t i = 0; i < blocks.size(); ++i) {
     if (blocks[i].role == Role::External) {
       const Port& port = ports[blocks[i].port];
       addresses_[i] = static_cast<std::byte*>(memory_of(port.storage).get()) + port.byte_offset;
     } else if (blocks[i].role == Role::Output && !blocks[i].adopted) {
-      adopted_[i] = {c10::Storage::use_byte_size_t(), blocks[i].bytes(), c10::GetCPUAllocator()};
+      adopted_[i] = new_storage(blocks[i].bytes(), device_);
       addresses_[i] = static_cast<std::byte*>(adopted_[i].mutable_data());
     } else {
       addresses_[i] = base + schedule_.offsets[i];
     }
   }
   for (const Stage& stage : schedule_.stages) {
-    if (const Node& node = schedule_.graph.nodes[stage.begin]; node.foreign) {
-      timed(stage.begin, [&] { run_foreign(node); });
-    } else {
-      run_kernels(stage);
-    }
+    conductor ? conductor(stage, [&] { run_stage(stage); }) : run_stage(stage);
     for (const int buffer : stage.released) adopted_[buffer] = {};
   }
-  for (const int buffer : schedule_.outputs) {
-    const c10::Storage& storage = ports[blocks[buffer].port].storage;
-    unseal(storage);
-    storage.set_data_ptr_noswap(std::move(memory_of(adopted_[buffer])));
-  }
+  for (const int buffer : schedule_.outputs)
+    fill(ports[blocks[buffer].port].storage, std::exchange(adopted_[buffer], {}));
   ++runs_;
 }
 
-void Program::run_kernels(const Stage& stage) {
+void Executor::run_stage(const Stage& stage) {
+  const Node& node = schedule_.graph.nodes[stage.begin];
+  node.foreign ? timed(stage.begin, [&] { run_foreign(node); }) : run_kernels(stage);
+}
+
+void Executor::run_kernels(const Stage& stage) {
   const auto each = [&](int64_t part, const auto& call) {
     for (size_t i = stage.begin; i < stage.end; ++i) {
       const Node& node = schedule_.graph.nodes[i];
@@ -136,18 +138,7 @@ void Program::run_kernels(const Stage& stage) {
   compute::Lookahead lookahead(divide_up(stage.parts, stage.step), schedule_.graph.threads);
   for (int64_t part = 0; part < stage.parts; part += stage.step) {
     lookahead.start_slice();
-    const int64_t next = part + stage.step, count = std::min(stage.step, stage.parts - next);
-    for (size_t i = stage.begin; i < stage.end && count > 0; ++i) {
-      const Node& node = schedule_.graph.nodes[i];
-      for (const Operand& operand : node.operands) {
-        const Block& block = schedule_.graph.buffers[operand.buffer];
-        if (block.one_slice || operand.unit_stride * node.units != block.size ||
-            operand.extent > operand.unit_stride)
-          continue;
-        const int64_t bytes = block.bytes() / stage.parts;
-        lookahead.add(addresses_[operand.buffer] + next * bytes, count * bytes);
-      }
-    }
+    announce(lookahead, stage, part + stage.step);
     each(part, [&](const Kernel& kernel, std::byte* scratch, int64_t units) {
       kernel.run(operands_, scratch, part * units, std::min(stage.step, stage.parts - part) * units);
     });
@@ -155,13 +146,28 @@ void Program::run_kernels(const Stage& stage) {
   each(0, [&](const Kernel& kernel, std::byte* scratch, int64_t) { kernel.finish(operands_, scratch); });
 }
 
-void Program::run_foreign(const Node& node) {
+// Has the products of one slice fetch the memory of the slice that starts at `part`.
+void Executor::announce(compute::Lookahead& lookahead, const Stage& stage, int64_t part) const {
+  const int64_t count = std::min(stage.step, stage.parts - part);
+  for (size_t i = stage.begin; i < stage.end && count > 0; ++i) {
+    const Node& node = schedule_.graph.nodes[i];
+    for (const Operand& operand : node.operands) {
+      const Block& block = schedule_.graph.buffers[operand.buffer];
+      const int64_t bytes = block.bytes() / stage.parts;
+      if (!block.one_slice && is_aligned(schedule_.graph, node, operand))
+        lookahead.add(addresses_[operand.buffer] + part * bytes, count * bytes);
+    }
+  }
+}
+
+void Executor::run_foreign(const Node& node) {
   const Signature& signature = *node.foreign;
   c10::SmallVector<at::Tensor, 8> inputs;
   auto operand = node.operands.begin();
   for (const at::Tensor& form : signature.inputs) {
+    const at::Device device = adopted_[operand->buffer] ? adopted_[operand->buffer].device() : device_;
     std::byte* first = addresses_[operand->buffer] + operand->offset * form.element_size();
-    inputs.push_back(tensor_on(borrowed(first, extent_of(form) * form.element_size()), form, 0));
+    inputs.push_back(tensor_on(borrowed(first, extent_of(form) * form.element_size(), device), form, 0));
     ++operand;
   }
   Stack stack;
@@ -170,8 +176,11 @@ void Program::run_foreign(const Node& node) {
   signature.op.callBoxed(stack);
 
   c10::SmallVector<at::Tensor, 8> results;
-  for (const c10::IValue& value : stack)
-    for_each_operand(value, [&](const at::Tensor& result) { results.push_back(result); });
+  for (size_t i = 0; i < stack.size(); ++i) {
+    // Some kernels give more than was asked of them.
+    if (signature.results[i].isTensor() && !signature.results[i].toTensor().defined()) continue;
+    for_each_operand(stack[i], [&](const at::Tensor& result) { results.push_back(result); });
+  }
   results.resize(signature.outputs.size());
   for (size_t i = 0; i < results.size(); ++i) {
     if (signature.aliases[i] >= 0) continue;

@@ -1,6 +1,4 @@
-#include "replay/seal.h"
-
-#include <c10/core/CPUAllocator.h>
+#include "replay/storage.h"
 
 #include <string_view>
 
@@ -20,9 +18,18 @@ template struct Flag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 }  // namespace
 
-c10::Storage empty_storage(size_t bytes) {
-  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(nullptr, c10::kCPU), c10::GetCPUAllocator(),
-          /*resizable=*/true};
+c10::Storage empty_storage(size_t bytes, c10::Device device) {
+  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(nullptr, device),
+          c10::GetAllocator(device.type()), /*resizable=*/true};
+}
+
+void fill(const c10::Storage& empty, const c10::Storage& donor) {
+  unseal(empty);
+  empty.set_data_ptr_noswap(std::move(memory_of(donor)));
+}
+
+c10::Storage borrowed(std::byte* address, size_t bytes, c10::Device device) {
+  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(address, device)};
 }
 
 void seal(const c10::Storage& storage) {

@@ -5,7 +5,7 @@
 
 #include "support/descriptor.h"
 
-namespace lockstep::checkpoint {
+namespace lockstep {
 
 /// A file that takes the place of `path` whole or not at all. Until then it has a hidden name beside it.
 class AtomicFile {
@@ -28,4 +28,4 @@ class AtomicFile {
 /// Returns once the names in a folder are on disk.
 void sync_folder(const std::filesystem::path& path);
 
-}  // namespace lockstep::checkpoint
+}  // namespace lockstep

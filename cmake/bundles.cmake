@@ -1,0 +1,42 @@
+# Half of the time to compile a file that uses LibTorch goes to templates that every such file instantiates. So the
+# files of a folder are compiled a few at a time, and their private names must differ. CMake's own unity builds
+# name files by absolute paths, which would keep ccache from serving a second checkout.
+
+set(LOCKSTEP_BUNDLE_SIZE 8 CACHE STRING "Files to compile at once. 1 rebuilds fastest after an edit")
+
+function(lockstep_write_bundles target)
+  get_target_property(sources ${target} SOURCES)
+  get_target_property(base ${target} SOURCE_DIR)
+  set(output ${PROJECT_BINARY_DIR}/bundles/${target})
+  set(kept "")
+  set(bundles "")
+  foreach(source ${sources})
+    cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${base} NORMALIZE OUTPUT_VARIABLE path)
+    get_source_file_property(is_plain ${path} TARGET_DIRECTORY ${target} SKIP_PRECOMPILE_HEADERS)
+    get_source_file_property(is_alone ${path} TARGET_DIRECTORY ${target} SKIP_UNITY_BUILD_INCLUSION)
+    get_source_file_property(definitions ${path} TARGET_DIRECTORY ${target} COMPILE_DEFINITIONS)
+    if(is_plain OR is_alone OR definitions OR NOT source MATCHES "\\.cpp$")
+      list(APPEND kept ${source})
+      continue()
+    endif()
+    cmake_path(GET path PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    list(APPEND files_in_${folder} ${path})
+    list(LENGTH files_in_${folder} count)
+    math(EXPR number "(${count} - 1) / ${LOCKSTEP_BUNDLE_SIZE}")
+    file(RELATIVE_PATH relative ${output} ${path})
+    string(APPEND text_of_${folder}_${number} "#include \"${relative}\"  // NOLINT(bugprone-suspicious-include)\n")
+    list(APPEND bundles ${folder}_${number})
+  endforeach()
+  list(REMOVE_DUPLICATES bundles)
+  foreach(bundle ${bundles})
+    file(CONFIGURE OUTPUT ${output}/${bundle}.cpp CONTENT "${text_of_${bundle}}" @ONLY)
+    list(APPEND kept ${output}/${bundle}.cpp)
+  endforeach()
+  set_target_properties(${target} PROPERTIES SOURCES "${kept}")
+endfunction()
+
+# Takes effect once all folders have added their sources.
+function(lockstep_bundle target)
+  cmake_language(EVAL CODE "cmake_language(DEFER DIRECTORY [[${PROJECT_SOURCE_DIR}]] CALL lockstep_write_bundles ${target})")
+endfunction()
