@@ -68,9 +68,12 @@ HeaderEntry parse_entry(const std::string& name, const json& fields) {
   HeaderEntry entry{
       name, type->type, {}, uint64_t(size_from(offsets.at(0))), uint64_t(size_from(offsets.at(1)))};
   double bytes = c10::elementSize(entry.type);  // exact for any real file, and cannot wrap around
+  double reach = bytes;                         // of the strides, which an empty tensor has too
   for (const json& size : fields.at("shape").get_ref<const json::array_t&>()) {
     bytes *= entry.shape.emplace_back(size_from(size));
+    reach *= std::max<int64_t>(1, entry.shape.back());
   }
+  if (reach > 0x1p62) throw InputError(fmt::format("the shape of {:?} is too large", name));
   if (entry.end < entry.begin || bytes != static_cast<double>(entry.end - entry.begin)) {
     throw InputError(fmt::format("the shape of {:?} does not match its length", name));
   }

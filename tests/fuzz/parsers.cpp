@@ -53,7 +53,8 @@ void parse_manifest(const std::string& bytes, const fs::path& folder) {
 
 void parse_journal(const std::string& bytes, const fs::path& /*folder*/) {
   std::istringstream lines(bytes);
-  if (const auto history = journal::read_history(lines); !history.attempts.empty()) journal::report("", history);
+  if (const auto history = journal::read_history(lines); !history.attempts.empty())
+    journal::report("", history);
 }
 
 }  // namespace
@@ -73,7 +74,8 @@ const std::map<std::string, Parse>& parsers() {
 }  // namespace lockstep::testing
 
 // libFuzzer's entry. scripts/fuzz runs it in an empty folder.
-extern "C" int LLVMFuzzerTestOneInput(const char* bytes, size_t size) {  // NOLINT(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const char* bytes,
+                                      size_t size) {  // NOLINT(readability-identifier-naming)
   static const auto& parse = lockstep::testing::parsers().at(std::getenv("PARSER"));
   try {
     parse({bytes, size}, ".");
