@@ -60,6 +60,7 @@ void bind_groups(py::module_& module) {
       "create_backend",
       [](const Group& group, milliseconds timeout) { return comm::make_backend(group, timeout); },
       WithoutGil());
+  module.def("pick_device", pick_device, WithoutGil());
   py::class_<StopSignal>(module, "StopSignal")
       .def(py::init())
       .def("agreed", &StopSignal::agreed, WithoutGil());

@@ -6,7 +6,7 @@ import torch  # noqa: F401  (loads the libraries that the extension module needs
 _lockstep_build.require_same_torch()
 
 from lockstep import _C, _backend, data, optim
-from lockstep._backend import Group, StopSignal, init, shared_zeros
+from lockstep._backend import Group, StopSignal, init, pick_device, shared_zeros
 from lockstep._C import CommError, Error, InputError, NonFiniteError
 from lockstep._checkpoint import Checkpointer, load, save
 from lockstep._ddp import DistributedDataParallel
@@ -35,6 +35,7 @@ __all__ = [
     "init",
     "load",
     "optim",
+    "pick_device",
     "save",
     "shard",
     "shared_zeros",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TypeAlias
 
@@ -94,6 +94,22 @@ def init(group: AnyGroup = None) -> Group:
         ranks = dist.get_process_group_ranks(group)
         _beside_other_backends[group] = _meet(store, group.rank(), group.size(), timeout, ranks)
     return _beside_other_backends[group]
+
+
+def check_for_late_group(group: AnyGroup) -> Callable[[], None]:
+    """For an object that took this process for the only rank, and would go on alone if others turned up."""
+    is_alone_by_default = group is None and not dist.is_initialized() and init().size == 1
+
+    def check() -> None:
+        if is_alone_by_default and dist.is_initialized() and dist.get_world_size() > 1:
+            raise _C.InputError("this was made for one rank, before init_process_group: make it afterwards")
+
+    return check
+
+
+def pick_device(choice: str = "auto", group: AnyGroup = None) -> torch.device:
+    """This rank's device for "cpu", "cuda", "cuda:N" or "auto", made current. Every rank calls this."""
+    return _C.pick_device(init(group), choice)
 
 
 def shared_zeros(

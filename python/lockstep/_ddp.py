@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lockstep import _C, _model
-from lockstep._backend import AnyGroup, init
+from lockstep._backend import AnyGroup, check_for_late_group, init
 
 
 class DistributedDataParallel(nn.Module):
@@ -38,6 +38,7 @@ class DistributedDataParallel(nn.Module):
         super().__init__()
         _model.require_unwrapped(module)
         self.module = module
+        self._check = check_for_late_group(process_group)
         _C.use_caching_allocator()
         self._native: _C.DistributedDataParallel | None = _C.DistributedDataParallel(
             init(process_group),
@@ -49,7 +50,7 @@ class DistributedDataParallel(nn.Module):
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._native is None and self.training and torch.is_grad_enabled():
+        if self.training and torch.is_grad_enabled():
             self._reducer()
         return self.module(*args, **kwargs)
 
@@ -74,9 +75,10 @@ class DistributedDataParallel(nn.Module):
         self._reducer().refresh()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_native": None}
+        return {**super().__getstate__(), "_native": None, "_check": None}
 
     def _reducer(self) -> _C.DistributedDataParallel:
         if self._native is None:
             raise _C.InputError("a copy of a DistributedDataParallel does not average: wrap its module again")
+        self._check()
         return self._native

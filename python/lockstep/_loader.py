@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from lockstep import _C, data
-from lockstep._backend import AnyGroup, init
+from lockstep._backend import AnyGroup, check_for_late_group, init
 
 Collate = Callable[[list[Any]], Any]
 
@@ -86,12 +86,12 @@ class Loader:
         if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
             raise _C.InputError("a data set must have a length and an index to be divided among ranks")
         self.dataset, self.batch_size, self.sampler = dataset, batch_size, sampler
-        options = _C.SamplerOptions(batch_size, shuffle and sampler is None, drop_last, seed)
+        options = _C.SamplerOptions(batch_size, shuffle and sampler is None, drop_last, seed and seed % 2**64)
         if weights is not None:
             options.set_weights(list(weights))
         if order is not None:
             options.set_order(order)
-        world = init(group)
+        world, self._check_group = init(group), check_for_late_group(group)
         whole = None if collate_fn else _native_of(dataset)
         source = _C.Dataset.of_indices(len(dataset)) if whole is None else whole
         if sampler is not None:
@@ -107,6 +107,7 @@ class Loader:
         return len(self._native)
 
     def __iter__(self) -> Iterator[Any]:
+        self._check_group()
         if self.sampler is not None:
             self._own_samples.numpy()[:] = np.fromiter(self.sampler, np.int64)
         if self._batches is None:

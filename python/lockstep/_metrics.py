@@ -60,13 +60,18 @@ def evaluate(
 ) -> Metrics:
     """Scores the model in evaluation mode, with rank 0's buffers and each sample once. Every rank calls this.
 
-    A batch is a pair of inputs and targets, as for a TrainStep, or a dict of the model's arguments.
+    A batch is a pair of inputs and targets, as for a TrainStep, or a dict of the model's arguments. It is
+    moved to the device of the model's first parameter.
     """
-    meter = Meter()
+    meter, device = Meter(), next((parameter.device for parameter in model.parameters()), None)
 
     def score(inputs: Any, targets: Any = None) -> None:
-        tensors = pytree.tree_leaves(dict(inputs) if isinstance(inputs, Mapping) else inputs)
-        if count := _model.count_samples([leaf for leaf in tensors if isinstance(leaf, Tensor)]):
+        batch = (dict(inputs) if isinstance(inputs, Mapping) else inputs, targets)
+        if device is not None:
+            inputs, targets = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
+        if count := _model.count_samples(
+            [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor)]
+        ):
             outputs = _model.call(model, inputs)
             meter.add(
                 loss_fn(outputs, targets),

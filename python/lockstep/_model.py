@@ -21,6 +21,10 @@ def view(model: nn.Module, persistent_only: bool = False, also_watched: Sequence
     """The caller keeps the model alive."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    # This also meets a module that contains itself, as a RecursionError.
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if nn.parameter.is_lazy(parameter):
+            raise _C.InputError(f"parameter {name} has no shape yet: first run one batch through the model")
     return _C.Model(model, vars(model).get(_SHARDED), persistent_only, list(also_watched))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from lockstep import _C, _model, optim
-from lockstep._backend import AnyGroup, init
+from lockstep._backend import AnyGroup, check_for_late_group, init
 
 _PAIR = pytree.tree_structure((0, 0))
 
@@ -60,7 +60,7 @@ class TrainStep:
         watched = [self._clock, loss_fn] if isinstance(loss_fn, nn.Module) else [self._clock]
         self._view = _model.view(model, also_watched=watched)
         self._native = _C.TrainStep(init(group), self._view, self._updater, options)
-        self._replay = replay
+        self._replay, self._check_group = replay, check_for_late_group(group)
         self._batch_spec: pytree.TreeSpec | None = None
         # How to put outputs together again, by their number of tensors, for calls that run no Python.
         self._rebuilders: dict[int, Callable[[list[Tensor]], Any]] = {}
@@ -71,6 +71,7 @@ class TrainStep:
 
         The loss is a mean over `count` samples, by default the length of the first input.
         """
+        self._check_group()
         batch, is_whole = self._tensors_of(inputs, targets)
         if count is None:
             count = _model.count_samples(batch)
@@ -135,6 +136,8 @@ class TrainStep:
         before = self._view.settings() if self._replay else None
         outputs = _model.call(self._model, inputs)
         loss = self._loss_fn(outputs, targets)
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"loss_fn must return a tensor, not {type(loss).__name__}")
         if self._replay and self._view.settings() != before:
             # Code that changes an attribute must run again, even when that has a value that it had before.
             self._clock.__dict__["changes"] = self._clock.__dict__.get("changes", 0) + 1

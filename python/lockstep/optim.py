@@ -1,10 +1,12 @@
 """SGD, Adam and AdamW whose update a TrainStep fuses with the communication.
 
-They are torch.optim optimizers, with the same options and the same state_dict().
+They are torch.optim optimizers, with the same options and the same state_dict(). They are always fused, so
+`foreach` and `fused` change nothing.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -17,6 +19,10 @@ from lockstep import _C, _model
 class Optimizer(torch.optim.Optimizer):
     _algorithm: ClassVar[Callable[[], _C.OwnOptimizer]]
     _moments: ClassVar[tuple[str, ...]]
+
+    # Without PyTorch's wrappers, which import torch.compile and so take most of a second.
+    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+    zero_grad = inspect.unwrap(torch.optim.Optimizer.zero_grad)
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         super().__init__(params, defaults)
@@ -87,6 +93,8 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "nesterov": nesterov, "maximize": maximize})
@@ -107,6 +115,8 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
         decay = self._weight_decay if weight_decay is None else weight_decay
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": decay}

@@ -83,7 +83,7 @@ def test_files_are_read_transformed_and_normalised():
     with gzip.open(FASHION / "t10k-images-idx3-ubyte.gz") as file:
         first = torch.frombuffer(bytearray(file.read(16 + 784)[16:]), dtype=torch.uint8).view(1, 28, 28)
     assert (len(splits.train), len(splits.valid), splits.classes) == (60_000, 10_000, 10)
-    torch.testing.assert_close(splits.valid[0][0], (first / 255 - 0.5) / 0.25)
+    torch.testing.assert_close(splits.valid.to(lockstep.pick_device("cpu"))[0][0], (first / 255 - 0.5) / 0.25)
     crop = lockstep.data.Transform(size=20)
     inputs, _ = next(
         iter(lockstep.Loader(lockstep.data.images(first[None], torch.tensor([9]), transform=crop)))

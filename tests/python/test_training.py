@@ -235,3 +235,29 @@ def test_a_script_needs_no_process_group_of_lockstep(jobs, start):
     """)
     jobs.run("--nproc-per-node 2", script).succeeds()
     assert [jobs.told("rank0"), jobs.told("rank1")] == [[0, 2, 1], [1, 2, 1]]
+
+
+@on_ranks(2)
+def test_what_was_made_before_the_process_group_does_not_go_on_alone(rank, size):
+    dist.destroy_process_group()
+    model = mlp()
+    step = lockstep.TrainStep(model, lockstep.optim.SGD(model.parameters()))
+    ddp, loader = lockstep.DistributedDataParallel(mlp()), lockstep.Loader(range(4))
+    dist.init_process_group("lockstep", f"file://{os.getcwd()}/late", rank=rank, world_size=size)
+    for use in (lambda: step(*BATCHES[0]), lambda: ddp(BATCHES[0][0]), lambda: list(loader)):
+        with pytest.raises(lockstep.InputError, match="before init_process_group"):
+            use()
+
+
+def test_a_model_or_loss_that_cannot_work_is_an_exception():
+    def step_of(model, **options):
+        return lockstep.TrainStep(model, lockstep.optim.SGD(model.parameters(), fused=True), **options)
+
+    with pytest.raises(lockstep.InputError, match="weight has no shape yet"):
+        step_of(nn.LazyLinear(3))
+    with pytest.raises(TypeError, match="not float"):
+        step_of(mlp(), loss_fn=lambda *_: 1.0)(*BATCHES[0])
+    circular = mlp()
+    circular[0].parent = circular
+    with pytest.raises(RecursionError):
+        step_of(circular)
