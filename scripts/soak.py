@@ -57,7 +57,8 @@ class Soak:
                 if self.saved_step() == before:
                     continue
                 ranks = self.ranks()
-                for kind, each in [("launcher", self.launcher), *(("rank", rank) for rank in ranks)]:
+                for each in [self.launcher, *self.launcher.children(recursive=True)]:
+                    kind = "rank" if each in ranks else "launcher"
                     sample = (each.memory_info().rss / 2**20, each.num_fds())
                     self.usage[kind].setdefault(each.pid, []).append(sample)
                 freeze(ranks, 1 - self.args.share)
