@@ -255,7 +255,7 @@ TEST(Arguments, AreRefusedWithTheReasonAndTheGroupGoesOn) {
     refusal("needs one dtype", [&] { group.all_gather(torch::ones({6}, torch::kInt), three); });
     refusal("expanded tensor", [&] { group.all_reduce(three.expand({2, 3})); });
     refusal("dense tensors", [&] { group.all_reduce(three.to_sparse()); });
-    refusal("one on meta", [&] { group.all_reduce(three.to(torch::kMeta)); });
+    refusal("not on meta", [&] { group.all_reduce(three.to(torch::kMeta)); });
     refusal("resolve_conj", [&] { group.all_reduce(three.to(torch::kComplexFloat).conj()); });
     refusal("distinct ranks", [&] { group.subgroup({0, 0}); });
     group.all_reduce(three);

@@ -58,7 +58,7 @@ TEST_F(Weights, EveryTruncationAndFalseClaimIsRefused) {
       refusal_of(R"({"w":{"dtype":"U8","shape":[1099511627776],"data_offsets":[0,1099511627776]}})", 4),
       HasSubstr("but it holds 4"));
   EXPECT_THAT(refusal_of(R"({"w":{"dtype":"U8","shape":[4294967296,4294967296],"data_offsets":[0,0]}})", 0),
-              HasSubstr("does not match its length"));
+              HasSubstr("is too large"));
   EXPECT_THAT(refusal_of(R"({"w":{"dtype":"U8","shape":[-4],"data_offsets":[0,4]}})", 4),
               HasSubstr("not a whole number"));
   EXPECT_THAT(refusal_of(R"({"w":{"dtype":"U8","shape":[2],"data_offsets":[2,4]}})", 4), HasSubstr("gap"));
