@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,9 @@ from support.hosts import hosts  # noqa: F401
 from support.jobs import jobs, probe  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
+
+# A shell's background job ignores SIGINT, and so would every process that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

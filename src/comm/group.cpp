@@ -108,6 +108,7 @@ BufferList parts(Arguments& arguments, const at::Tensor& whole, Use use) {
   return arguments.equal_parts(whole, use);
 }
 
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): a copy would cost every call
 const at::Tensor& first_of(const at::Tensor& whole) { return whole; }
 at::Tensor first_of(const Group::Tensors& list) { return list.empty() ? at::Tensor() : list[0]; }
 

@@ -77,7 +77,8 @@ class LoopKernel final : public compute::Kernel {
   void run(compute::Operands operands, std::byte* scratch, int64_t /*first*/,
            int64_t /*count*/) const override {
     std::vector<void*> arguments;
-    for (std::byte* const& operand : operands) arguments.push_back(const_cast<std::byte**>(&operand));
+    for (std::byte* const& operand : operands)
+      arguments.push_back(static_cast<void*>(const_cast<std::byte**>(&operand)));
     arguments.push_back(static_cast<void*>(&scratch));
     const auto launch = [&](const char* name, dim3 grid) {
       C10_CUDA_CHECK(cudaLaunchKernel(reinterpret_cast<const void*>(module_->function(name)), grid,

@@ -41,7 +41,7 @@ Dataset Dataset::to(at::Device device) const {
 }
 
 Batch Dataset::fetch(at::IntArrayRef indices, uint64_t key) const {
-  const Batch batch = gather(indices, key);
+  Batch batch = gather(indices, key);
   if (!device_) return batch;
   const c10::DeviceGuard on_device(*device_);
   return {device::pinned(batch.inputs, *device_), device::pinned(batch.targets, *device_)};

@@ -88,6 +88,7 @@ std::string charts(const History& history) {
 std::string slowest_rank(const std::vector<Timeline::Seconds>& ranks, const std::vector<std::string>& hosts) {
   if (ranks.size() < 2) return "";
   std::vector<double> busy;
+  busy.reserve(ranks.size());
   for (const auto& seconds : ranks) {
     busy.push_back(std::reduce(seconds.begin(), seconds.end()) - seconds[size_t(Activity::Waiting)] -
                    seconds[size_t(Activity::Communication)]);

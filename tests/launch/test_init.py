@@ -54,7 +54,7 @@ def test_each_call_forms_a_group_under_any_launcher(three_ranks, probe):
 
 def test_lockstep_train_is_a_worker_under_any_launcher(three_ranks, jobs, command):
     train = [command, "train", "toy", "--epochs=1", "--out"]
-    assert three_ranks(*train, "launched").succeeds().count("epoch 1/1") == 1
+    assert three_ranks(*train, "launched").succeeds().count("train loss") == 1
     jobs.start(*train, "own", "--nproc=3").succeeds()
     own, launched = ((jobs.folder / out / "model.safetensors").read_bytes() for out in ("own", "launched"))
     assert own == launched

@@ -113,7 +113,7 @@ def test_run_needs_no_rendezvous_flags_with_one_task_a_node(srun, probe):
 
 def test_lockstep_train_is_a_task_on_each_node(srun, jobs):
     output = srun("-N2 -n2", "lockstep", "train", "toy", "--epochs=1", "--out=run").succeeds()
-    assert output.count("epoch 1/1") == 1
+    assert output.count("train loss") == 1
     assert (jobs.folder / "run/model.safetensors").exists()
 
 

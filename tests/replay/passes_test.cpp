@@ -49,6 +49,7 @@ class Passes : public ::testing::Test, protected Builder {
   std::vector<std::string> nodes() {
     remove_dead_work(graph);
     std::vector<std::string> names;
+    names.reserve(graph.nodes.size());
     for (const Node& node : graph.nodes)
       names.push_back(node.is_loop() ? node.label + " " + std::to_string(node.operands.size()) : node.label);
     return names;

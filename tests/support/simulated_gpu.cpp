@@ -108,10 +108,10 @@ at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
 const at::Tensor& resize_to(const at::Tensor& self, at::IntArrayRef sizes,
                             std::optional<at::MemoryFormat> format) {
   const at::Tensor fresh = empty(sizes, self.scalar_type(), {}, {}, {}, format);
-  if (self.sizes() == sizes) return self;
   if (self.numel() < fresh.numel()) self.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
-  self.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides());
-  return self;
+  if (self.sizes() != sizes)
+    self.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides());
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {

@@ -15,8 +15,8 @@ struct SimulatedGpu {
 
   template <class T>
   static T* on_host(T* address) {
-    return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(address) &
-                                ~kMark);  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(address) & ~kMark);
   }
 
   /// Its addresses are the host's with this bit set.

@@ -125,7 +125,7 @@ def test_gzipped_torchvision_data_under_a_launcher_gives_the_same_bytes(train, j
         (raw / f"{file.name}.gz").write_bytes(gzip.compress(file.read_bytes()))
     flags = ["mnist-cnn", "--epochs=1", "--out=launched", "--data", raw.parents[1]]
     output = jobs.run("--nproc-per-node 2 --no-python", jobs.command, "train", *flags).succeeds()
-    assert output.count("epoch 1/1") == 1
+    assert output.count("train loss") == 1
     own, launched = ((tmp_path / out / "model.safetensors").read_bytes() for out in ("own", "launched"))
     assert own == launched
 

@@ -10,8 +10,7 @@ class Builder::Draft {
  public:
   Draft(Builder& builder, const Expr& expr, const Dims& sizes, const Value* target = nullptr)
       : builder_(builder) {
-    for (size_t dim = 0; dim < sizes.size(); ++dim)
-      factors_.push_back(factors_of(coalesced({{sizes[dim], 1}})));
+    for (const int64_t size : sizes) factors_.push_back(factors_of(coalesced({{size, 1}})));
     if (target != nullptr) try_to_cut_for(*target);
     result_ = add(expr);
     for (const Dims& factors : factors_)

@@ -64,8 +64,7 @@ class Convolution {
     const Dims sizes = product == Product::Output
                            ? Dims{shape_.batch, shape_.out_channels, shape_.rows.out, shape_.columns.out}
                            : Dims{shape_.batch, shape_.in_channels, shape_.rows.in, shape_.columns.in};
-    const Value result = of_weight
-                             ? lowering_.allocate(weight_.sizes, order_, shape_.dtype, Builder::Pull::None)
+    Value result = of_weight ? lowering_.allocate(weight_.sizes, order_, shape_.dtype, Builder::Pull::None)
                              : new_image(lowering_, sizes, shape_.dtype);
     std::vector<Builder::Use> uses = {
         {first, 0}, {second, of_weight ? 0 : -1}, {result, of_weight ? -1 : 0, true}};

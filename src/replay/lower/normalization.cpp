@@ -23,7 +23,7 @@ class BatchNorm {
  public:
   BatchNorm(Lowering& lowering, const Call& call, size_t input)
       : x(lowering.read(call.in(input))),
-        count(call.in(input).count() / call.in(input).sizes[1]),
+        count(double(call.in(input).count()) / call.in(input).sizes[1]),
         lowering_(lowering),
         call_(call) {}
 
@@ -157,7 +157,7 @@ class GroupNorm {
     return lowering_.sum(expr, dims_from(3, input_.sizes.size()));
   }
   Expr mean_by_group(const Expr& by_channel) const {
-    return lowering_.sum(by_channel, {2}) / (input_.count() / input_.sizes[0] / groups_);
+    return lowering_.sum(by_channel, {2}) / (double(input_.count()) / input_.sizes[0] / groups_);
   }
   Value spread(const Expr& expr) const {
     Dims sizes = input_.sizes;

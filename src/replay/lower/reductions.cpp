@@ -27,7 +27,8 @@ Rule sum_rule(bool is_mean, bool has_dims) {
     if (dims.empty()) dims = row_major(input.sizes.size());
     std::ranges::sort(dims);
     const Value sum = lowering.sum(lowering.read(input), dims);
-    write_reduced(lowering, call.out(), dims, is_mean ? sum / (input.count() / call.out().count()) : sum);
+    write_reduced(lowering, call.out(), dims,
+                  is_mean ? sum / (double(input.count()) / call.out().count()) : sum);
     return true;
   };
 }

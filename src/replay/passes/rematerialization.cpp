@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <ranges>
 
 #include "replay/loop_algebra.h"
 #include "replay/passes/passes.h"
@@ -61,8 +62,8 @@ class Rematerializer {
   }
 
   void insert_new_nodes() {
-    for (auto item = new_nodes_.rbegin(); item != new_nodes_.rend(); ++item)
-      graph_.nodes.insert(graph_.nodes.begin() + item->first, std::move(item->second));
+    for (auto& [place, node] : new_nodes_ | std::views::reverse)
+      graph_.nodes.insert(graph_.nodes.begin() + place, std::move(node));
   }
 
  private:
