@@ -25,6 +25,21 @@ constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kKey);
 // Null also while the recorder itself is at work, and under a Pause.
 thread_local Recorder* listening = nullptr;
 
+// Later releases of PyTorch have a fallback of their own for the key, in a private table. Ours takes its
+// place, and passes on to it whatever comes while no step is being recorded.
+c10::KernelFunction displaced_fallback;
+std::atomic<int> live_recorders = 0;
+
+c10::impl::AnnotatedKernel& fallback_in(c10::Dispatcher& dispatcher);
+
+template <auto table>
+struct Fallbacks {
+  friend c10::impl::AnnotatedKernel& fallback_in(c10::Dispatcher& dispatcher) {
+    return (dispatcher.*table)[c10::getDispatchTableIndexForDispatchKey(kKey)];
+  }
+};
+template struct Fallbacks<&c10::Dispatcher::backendFallbackKernels_>;
+
 // Memory that from_blob() has borrowed may be gone before the tape runs, and a NumPy array may be rewritten.
 bool is_borrowed(const at::Tensor& tensor) {
   static const c10::DeleterFnPtr of_from_blob =
@@ -47,7 +62,10 @@ at::Tensor bytes_of(const Port& port, int64_t count) {
 
 bool Recorder::is_available() {
   static const bool registered = [] {
-    if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKey)) return false;
+    c10::impl::AnnotatedKernel& earlier = fallback_in(c10::Dispatcher::singleton());
+    if (earlier.kernel.isValid() && earlier.debug.find("FakeFallbackKernel") == std::string::npos)
+      return false;
+    displaced_fallback = std::exchange(earlier.kernel, {});
     static torch::Library library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
     library.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
     return true;
@@ -66,15 +84,19 @@ Recorder::Recorder(Signatures& signatures, at::Device& device, Run run, std::spa
   }
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   listening = this;
+  ++live_recorders;
 }
 
 Recorder::~Recorder() {
+  --live_recorders;
   listening = nullptr;
   c10::AutogradState::get_tls_state().set_multithreading_enabled(was_multithreaded_);
   clear();
 }
 
 void Recorder::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  if (live_recorders == 0 && displaced_fallback.isValid())
+    return displaced_fallback.callBoxed(op, keys, stack);
   Recorder* self = std::exchange(listening, nullptr);
   const auto resume = c10::make_scope_exit([&] { listening = self; });
   if (self == nullptr) return op.redispatchBoxed(keys & kBelow, stack);

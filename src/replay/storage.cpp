@@ -7,7 +7,8 @@ namespace {
 
 constexpr std::string_view kMessage = "replay has not computed this tensor";
 
-// LibTorch can set this flag but not clear it. An explicit instantiation may name a private member.
+// Earlier releases of LibTorch can set this flag but not clear it. An explicit instantiation may name a
+// private member.
 bool& flag_of(c10::StorageImpl& storage);
 
 template <bool c10::StorageImpl::* member>
@@ -15,6 +16,14 @@ struct Flag {
   friend bool& flag_of(c10::StorageImpl& storage) { return storage.*member; }
 };
 template struct Flag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+void clear_flag(auto& storage) {
+  if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); }) {
+    storage.clear_data_ptr_access_error_msg_();
+  } else {
+    flag_of(storage) = false;
+  }
+}
 
 }  // namespace
 
@@ -37,7 +46,7 @@ void seal(const c10::Storage& storage) {
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(std::string(kMessage));
 }
 
-void unseal(const c10::Storage& storage) { flag_of(*storage.unsafeGetStorageImpl()) = false; }
+void unseal(const c10::Storage& storage) { clear_flag(*storage.unsafeGetStorageImpl()); }
 
 bool is_from_seal(const std::exception& error) {
   return std::string_view(error.what()).find(kMessage) != std::string_view::npos;
