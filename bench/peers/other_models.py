@@ -99,6 +99,8 @@ OTHER_MODELS = {
     "efficientnet-b0": Workload(partial(vision, "efficientnet_b0"), photos, 8, SGD, MOMENTUM),
     "convnext-t": Workload(partial(vision, "convnext_tiny"), photos, 4, AdamW, SLOW),
     "densenet121": Workload(partial(vision, "densenet121"), photos, 4, SGD, MOMENTUM),
+    "swin-t": Workload(partial(vision, "swin_t"), photos, 4, AdamW, SLOW),
+    "regnet-y": Workload(partial(vision, "regnet_y_400mf"), photos, 16, SGD, MOMENTUM),
     "encoder": Workload(encoder, text, 16, AdamW, SLOW, next_token_loss),
     "gru": Workload(partial(Recurrent, nn.GRU), text, 16, AdamW, SLOW, next_token_loss),
 }
