@@ -15,7 +15,8 @@ using Operands = std::span<std::byte* const>;
 /// few units at a time and keep its temporaries in the cache. A run is prepare(), then run() for consecutive
 /// slices that cover the axis, then finish(). In run(), an operand that has the axis points to the slice's
 /// first unit; in the other two, such operands must not be touched. No output overlaps an input, and every
-/// element of an output is written. Equal inputs, slices and thread counts give equal bits.
+/// element of an output is written. Equal inputs, slices and thread counts give equal bits. A run may also
+/// cover only a part of the axis, if it starts at 0 or the outputs that have not the axis hold zeros.
 class Kernel {
  public:
   virtual ~Kernel() = default;

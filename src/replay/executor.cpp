@@ -4,15 +4,14 @@
 #include <c10/util/env.h>
 #include <fmt/format.h>
 
-#include <chrono>
 #include <numeric>
 
 #include "device/accelerator.h"
 #include "lockstep/error.h"
 #include "replay/lower/lower.h"
 #include "replay/passes/passes.h"
+#include "replay/slices.h"
 #include "replay/storage.h"
-#include "support/arithmetic.h"
 
 namespace lockstep::replay {
 namespace {
@@ -52,9 +51,9 @@ Executor::Executor(const Tape& tape) : device_(tape.device) {
   optimize(graph);
   const c10::DeviceGuard on_device(device_);
   for (Node& node : graph.nodes) {
-    if (node.is_loop())
-      node.kernel = graph.on_gpu ? device::accelerator_for(device_).plan(node.loop)
-                                 : compute::plan(node.loop, graph.threads);
+    if (!node.is_loop()) continue;
+    node.kernels = graph.on_gpu ? Kernels{device::accelerator_for(device_).plan(node.loop)}
+                                : graph.kernels_for(node.loop);
   }
   schedule_ = schedule(std::move(graph));
   addresses_.resize(schedule_.graph.buffers.size());
@@ -70,21 +69,13 @@ Executor::~Executor() {
                   schedule_.arena_bytes / 0x1p20, std::reduce(seconds_.begin(), seconds_.end()) * to_ms);
   for (const Stage& stage : schedule_.stages) {
     for (size_t i = stage.begin; i < stage.end; ++i) {
-      const std::string slices = i > stage.begin ? "+" : fmt::format("{}/{}", stage.step, stage.parts);
+      const std::string slices =
+          i > stage.begin ? "+" : fmt::format("{}x{}/{}", stage.threads, stage.step, stage.parts);
       report +=
-          fmt::format("{:9.4f} {:>8} {}\n", seconds_[i] * to_ms, slices, schedule_.graph.nodes[i].label);
+          fmt::format("{:9.4f} {:>10} {}\n", seconds_[i] * to_ms, slices, schedule_.graph.nodes[i].label);
     }
   }
   std::fputs(report.c_str(), stderr);
-}
-
-// The first run takes page faults, and is left out.
-template <class Work>
-void Executor::timed(size_t node, const Work& work) {
-  if (seconds_.empty() || runs_ == 0) return work();
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  seconds_[node] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 void Executor::run(std::span<const Port> ports, Arena& arena, const Conductor& conductor) {
@@ -116,48 +107,10 @@ void Executor::run(std::span<const Port> ports, Arena& arena, const Conductor& c
 
 void Executor::run_stage(const Stage& stage) {
   const Node& node = schedule_.graph.nodes[stage.begin];
-  node.foreign ? timed(stage.begin, [&] { run_foreign(node); }) : run_kernels(stage);
-}
-
-void Executor::run_kernels(const Stage& stage) {
-  const auto each = [&](int64_t part, const auto& call) {
-    for (size_t i = stage.begin; i < stage.end; ++i) {
-      const Node& node = schedule_.graph.nodes[i];
-      const int64_t units = node.units / stage.parts;
-      operands_.clear();
-      for (const Operand& operand : node.operands) {
-        const Block& block = schedule_.graph.buffers[operand.buffer];
-        const int64_t element = operand.offset + (block.one_slice ? 0 : part * units * operand.unit_stride);
-        operands_.push_back(addresses_[operand.buffer] + element * size_of(block.dtype));
-      }
-      timed(i, [&] { call(*node.kernel, node.scratch < 0 ? nullptr : addresses_[node.scratch], units); });
-    }
-  };
-  using compute::Kernel;
-  each(0, [&](const Kernel& kernel, std::byte* scratch, int64_t) { kernel.prepare(operands_, scratch); });
-  compute::Lookahead lookahead(divide_up(stage.parts, stage.step), schedule_.graph.threads);
-  for (int64_t part = 0; part < stage.parts; part += stage.step) {
-    lookahead.start_slice();
-    announce(lookahead, stage, part + stage.step);
-    each(part, [&](const Kernel& kernel, std::byte* scratch, int64_t units) {
-      kernel.run(operands_, scratch, part * units, std::min(stage.step, stage.parts - part) * units);
-    });
-  }
-  each(0, [&](const Kernel& kernel, std::byte* scratch, int64_t) { kernel.finish(operands_, scratch); });
-}
-
-// Has the products of one slice fetch the memory of the slice that starts at `part`.
-void Executor::announce(compute::Lookahead& lookahead, const Stage& stage, int64_t part) const {
-  const int64_t count = std::min(stage.step, stage.parts - part);
-  for (size_t i = stage.begin; i < stage.end && count > 0; ++i) {
-    const Node& node = schedule_.graph.nodes[i];
-    for (const Operand& operand : node.operands) {
-      const Block& block = schedule_.graph.buffers[operand.buffer];
-      const int64_t bytes = block.bytes() / stage.parts;
-      if (!block.one_slice && is_aligned(schedule_.graph, node, operand))
-        lookahead.add(addresses_[operand.buffer] + part * bytes, count * bytes);
-    }
-  }
+  // The first run takes page faults, and is left out.
+  const std::span<double> seconds = runs_ > 0 ? seconds_ : std::span<double>();
+  if (node.foreign) return timed(seconds, stage.begin, [&] { run_foreign(node); });
+  run_slices(schedule_.graph, stage, addresses_, seconds);
 }
 
 void Executor::run_foreign(const Node& node) {

@@ -2,7 +2,6 @@
 
 #include <span>
 
-#include "compute/lookahead.h"
 #include "replay/recorder.h"
 #include "replay/schedule.h"
 
@@ -35,17 +34,12 @@ class Executor {
 
  private:
   void run_stage(const Stage& stage);
-  void run_kernels(const Stage& stage);
-  void announce(compute::Lookahead& lookahead, const Stage& stage, int64_t part) const;
   void run_foreign(const Node& node);
-  template <class Work>
-  void timed(size_t node, const Work& work);
 
   at::Device device_;
   Schedule schedule_;
   std::vector<std::byte*> addresses_;
   std::vector<c10::Storage> adopted_;
-  std::vector<std::byte*> operands_;
   /// Empty unless it is asked for.
   std::vector<double> seconds_;
   int64_t runs_ = 0;

@@ -22,7 +22,7 @@ struct Block : Buffer {
   int port = -1;
   /// Whether its memory is that of a tensor that ATen returns.
   bool adopted = false;
-  /// Whether it holds one slice of its stage at a time.
+  /// Whether it holds one slice at a time, for each thread of its stage.
   bool one_slice = false;
 };
 
@@ -35,6 +35,16 @@ struct Operand {
   int64_t unit_stride = 0;
   /// How far one unit reaches, or the whole if it has not the axis.
   int64_t extent = 0;
+
+  /// Whether all units have a part in what is written.
+  bool is_sum() const { return written && unit_stride == 0; }
+};
+
+/// An operation's kernel for all of a graph's threads and, if those are several, for each of them alone.
+struct Kernels {
+  std::shared_ptr<const compute::Kernel> together, alone;
+
+  explicit operator bool() const { return together != nullptr; }
 };
 
 /// A loop, a planned kernel, or an operation that is left to ATen. One with no operands has been removed.
@@ -42,7 +52,7 @@ struct Node {
   std::string label;
   std::vector<Operand> operands;
   Loop loop;
-  std::shared_ptr<const compute::Kernel> kernel;
+  Kernels kernels;
   int64_t units = 1;
   /// Its operands are the inputs, and then the new outputs.
   std::shared_ptr<const Signature> foreign;
@@ -64,6 +74,10 @@ struct Graph {
   int threads = 1;
   bool on_gpu = false;
 
+  template <class Operation>
+  Kernels kernels_for(const Operation& operation) const {
+    return {plan(operation, threads), threads > 1 ? plan(operation, 1) : nullptr};
+  }
   int add_temporary(DType dtype, int64_t size);
   bool is_temporary(int buffer) const { return buffers[buffer].role == Buffer::Role::Temporary; }
   /// For each buffer, the nodes that use it, in order.

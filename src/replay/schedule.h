@@ -9,12 +9,20 @@ namespace lockstep::replay {
 struct Stage {
   size_t begin = 0, end = 0;
   int64_t parts = 1, step = 1;
+  /// Among how many threads the parts are divided. If it is 1, each kernel divides each slice.
+  int threads = 1;
+  /// Whether they wait for each other after each node of their first slices, as one reads the first unit.
+  bool starts_in_step = false;
   /// Whether it runs on a GPU's second stream, after all earlier stages.
   bool is_aside = false;
   /// The stages on that stream which the first waits for at the end of this one.
   std::vector<size_t> joined;
   /// The adopted buffers that are needed no longer.
   std::vector<int> released;
+
+  const compute::Kernel& kernel_of(const Node& node) const {
+    return threads > 1 ? *node.kernels.alone : *node.kernels.together;
+  }
 };
 
 /// A graph that is ready to run.

@@ -29,7 +29,8 @@ class Passes : public ::testing::Test, protected Builder {
   Value kernel(const std::string& name, const Value& input) {
     const Value output = allocate(input.sizes(), {0, 1}, DType::Float32, Pull::Matrix);
     label = name;
-    add(std::make_unique<Opaque>(), input.sizes()[0], {{input, 0}, {output, 0, true}});
+    add({std::make_shared<Opaque>(), std::make_shared<Opaque>()}, input.sizes()[0],
+        {{input, 0}, {output, 0, true}});
     return output;
   }
 
@@ -40,7 +41,7 @@ class Passes : public ::testing::Test, protected Builder {
 
   Schedule planned() {
     for (Node& node : graph.nodes) {
-      if (node.is_loop()) node.kernel = compute::plan(node.loop, 1);
+      if (node.is_loop()) node.kernels = graph.kernels_for(node.loop);
     }
     return schedule(graph);
   }

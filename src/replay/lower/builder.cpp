@@ -154,10 +154,9 @@ Value Builder::strided(const Value& value) {
   return in_order(value, outermost_first(least));
 }
 
-void Builder::add(std::unique_ptr<compute::Kernel> kernel, int64_t units, const std::vector<Use>& uses,
-                  const std::string& detail) {
+void Builder::add(Kernels kernels, int64_t units, const std::vector<Use>& uses, const std::string& detail) {
   Node node{
-      .label = detail.empty() ? label : label + ' ' + detail, .kernel = std::move(kernel), .units = units};
+      .label = detail.empty() ? label : label + ' ' + detail, .kernels = std::move(kernels), .units = units};
   for (const auto& [value, axis, written] : uses) {
     Operand operand{value.buffer, value.offset, written, axis < 0 ? 0 : value.strides()[axis], 1};
     for (int dim = 0; dim < std::ssize(value.dims); ++dim) {

@@ -36,8 +36,7 @@ class Builder {
     int axis = -1;
     bool written = false;
   };
-  void add(std::unique_ptr<compute::Kernel> kernel, int64_t units, const std::vector<Use>& uses,
-           const std::string& detail = "");
+  void add(Kernels kernels, int64_t units, const std::vector<Use>& uses, const std::string& detail = "");
 
   /// Forgets the copies of a buffer whose contents are about to change.
   void will_write(int buffer) { copies_.erase(buffer); }

@@ -58,7 +58,7 @@ class Convolution {
                             const std::optional<Value>& bias = {}) {
     shape_.product = product, shape_.has_bias = bias.has_value();
     const compute::Convolution shape = has_rows_as_samples() ? by_rows(shape_) : shape_;
-    auto kernel = compute::plan(shape, lowering_.graph.threads);
+    Kernels kernel = lowering_.graph.kernels_for(shape);
     if (!kernel) return std::nullopt;
     const bool of_weight = product == Product::WeightGradient;
     const Dims sizes = product == Product::Output
@@ -173,7 +173,7 @@ Rule pooling_rule(Kind kind, std::optional<size_t> options) {
     if (kind == Kind::MaxGradient && !lowering.private_results.contains(call.in(7).buffer)) return false;
     const Recorded from = call.in(0), to = call.out();
     const auto pooling = pooling_of(call, kind, forward ? from : to, forward ? to : from, options);
-    auto kernel = pooling ? compute::plan(*pooling, lowering.graph.threads) : nullptr;
+    Kernels kernel = pooling ? lowering.graph.kernels_for(*pooling) : Kernels();
     if (!kernel) return false;
     const Value result = new_image(lowering, to.sizes, to.dtype);
     std::vector<Builder::Use> uses = {{read_image(lowering, from), 0}, {result, 0, true}};

@@ -70,7 +70,7 @@ class MatrixProduct {
     matmul.axis = matmul.batch > 1 ? Batch : is_over_samples ? K : M;
     // Forward and backward make two. More are the steps of a recurrent layer.
     matmul.is_cached = ++lowering_.products_of[b_.buffer] > 2 && matmul.axis == M;
-    auto kernel = compute::plan(matmul, lowering_.graph.threads);
+    Kernels kernel = lowering_.graph.kernels_for(matmul);
     if (!kernel) return std::nullopt;
 
     std::vector<Builder::Use> uses = {{a_, 1}, {b_}, {c, 1, true}};
@@ -191,7 +191,7 @@ Rule attention_rule(bool backward) {
       if (wide.sizes[3] == 1) wide.sizes[3] = k.sizes[2], wide.strides[3] = 0;
       input(attention.mask, wide, /*may_broadcast=*/true);
     }
-    auto kernel = compute::plan(attention, lowering.graph.threads);
+    Kernels kernel = lowering.graph.kernels_for(attention);
     if (!kernel) return false;
     lowering.add(std::move(kernel), attention.batch, uses);
     for (size_t i = 0; i < results.size(); ++i) lowering.bind(call.out(i), results[i]);

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <map>
 
-#include "replay/schedule.h"
+#include "replay/slices.h"
 #include "support/arithmetic.h"
 
 namespace lockstep::replay {
@@ -53,9 +53,11 @@ class Gaps {
 
 Schedule schedule(Graph graph) {
   Schedule result{.stages = graph.on_gpu ? assign_streams(graph) : cut_into_stages(graph)};
-  for (Node& node : graph.nodes) {
-    if (node.kernel && node.kernel->scratch_bytes() > 0)
-      node.scratch = graph.add_temporary(DType::UInt8, static_cast<int64_t>(node.kernel->scratch_bytes()));
+  for (const Stage& stage : result.stages) {
+    for (size_t i = stage.begin; i < stage.end; ++i) {
+      const size_t bytes = graph.nodes[i].kernels ? scratch_for(graph.nodes[i], stage) * stage.threads : 0;
+      if (bytes > 0) graph.nodes[i].scratch = graph.add_temporary(DType::UInt8, static_cast<int64_t>(bytes));
+    }
   }
   const auto buffers_of = [&](const Stage& stage) {
     std::vector<int> buffers;

@@ -16,6 +16,10 @@ constexpr double kMostOversize = 6;
 constexpr int64_t kLargeBytes = 512 << 10;
 // How many nodes in a row may be put off while looking for one that joins.
 constexpr size_t kMostPutOff = 8;
+// Threads divide a stage only if the busiest has at most this many times the average share, and if each one's
+// own sums are at most this share of what it goes through.
+constexpr double kMostImbalance = 1.15, kMostSums = 0.5;
+constexpr int64_t kLineBytes = 64;
 
 class StageBuilder {
  public:
@@ -31,8 +35,8 @@ class StageBuilder {
     if (std::ranges::none_of(members_, [&](int member) { return gains_from(member, nodes.back()); }))
       return false;
     const Cut cut = cut_for(members);
-    const bool coarser = members_.size() > 1 && cut.step * cut_.parts > cut_.step * cut.parts;
-    if (cut.step >= cut.parts || (coarser && cut.slice_bytes > kMostOversize * budget())) return false;
+    const bool coarser = members_.size() > 1 && cut.share() > cut_.share();
+    if (cut.step >= cut.parts || (coarser && cut.slice_bytes > kMostOversize * kSliceBytes)) return false;
     members_ = std::move(members), cut_ = cut;
     return true;
   }
@@ -46,13 +50,28 @@ class StageBuilder {
   const std::vector<int>& members() const { return members_; }
   Stage stage(size_t begin) const {
     if (members_.size() == 1) return {begin, begin + 1};
-    return {begin, begin + members_.size(), cut_.parts, cut_.step};
+    const auto reads_from_a_member = [&](int later) {
+      return std::ranges::any_of(members_, [&](int earlier) {
+        return earlier != later &&
+               any_shared(earlier, later, [](const Operand& theirs, const Operand&, bool in_step) {
+                 return theirs.written && !in_step;
+               });
+      });
+    };
+    return {begin,        begin + members_.size(),
+            cut_.parts,   cut_.step,
+            cut_.threads, cut_.threads > 1 && std::ranges::any_of(members_, reads_from_a_member)};
   }
 
  private:
   struct Cut {
     int64_t parts = 0, step = 1;
+    int threads = 1;
+    /// For each of the graph's threads.
     double slice_bytes = 0;
+
+    /// Of the axis, what is under way at once.
+    double share() const { return static_cast<double>(step * threads) / static_cast<double>(parts); }
   };
 
   // Whether `holds` for some two operands in one buffer, given also whether they go through it in step.
@@ -81,28 +100,57 @@ class StageBuilder {
            });
   }
 
-  double budget() const { return kSliceBytes * graph_.threads; }
-
   Cut cut_for(const std::vector<int>& members) const {
-    Cut cut;
-    for (const int member : members) cut.parts = std::gcd(cut.parts, graph_.nodes[member].units);
+    int64_t parts = 0;
+    for (const int member : members) parts = std::gcd(parts, graph_.nodes[member].units);
+    Cut cut{.parts = parts, .threads = can_divide(members, parts) ? graph_.threads : 1};
     double bytes = 1;
     for (const int member : members) {
       const Node& node = graph_.nodes[member];
       if (node.foreign) continue;
-      cut.step = std::max(cut.step, divide_up(node.kernel->grain(), node.units / cut.parts));
-      double touched = 0;
-      for (const Operand& operand : node.operands)
-        touched += std::min(operand.unit_stride, operand.extent) * node.units *
-                   size_of(graph_.buffers[operand.buffer].dtype);
-      bytes = std::max(bytes, touched);
+      cut.step = std::max(cut.step, grain_of(Stage{.threads = cut.threads}.kernel_of(node), node, parts));
+      bytes = std::max(bytes, bytes_along_axis(node) * cut.threads / graph_.threads);
     }
-    cut.step = std::max(cut.step, static_cast<int64_t>(budget() / bytes * cut.parts));
+    cut.step = std::max(cut.step, static_cast<int64_t>(kSliceBytes / bytes * parts));
     // Equal slices, none smaller than that, and in whole vectors where the parts are small.
-    cut.step = divide_up(cut.parts, std::max<int64_t>(1, cut.parts / cut.step));
+    const int64_t each = divide_up<int64_t>(parts, cut.threads);
+    cut.step = divide_up(each, std::max<int64_t>(1, each / cut.step));
     if (cut.step > 256) cut.step = round_up(cut.step, 16);
-    cut.slice_bytes = bytes * cut.step / cut.parts;
+    cut.slice_bytes = bytes * cut.step / parts;
     return cut;
+  }
+
+  bool can_divide(const std::vector<int>& members, int64_t parts) const {
+    const int64_t each = divide_up<int64_t>(parts, graph_.threads);
+    if (parts < graph_.threads || each * graph_.threads > kMostImbalance * parts) return false;
+    double sums = 0, traffic = 0;
+    for (const int member : members) {
+      const Node& node = graph_.nodes[member];
+      const auto is_maximum = [&](const Instruction& instruction) {
+        return instruction.op == Op::StoreMax && !node.loop.has_axis(instruction);
+      };
+      if (!node.kernels.alone || grain_of(*node.kernels.alone, node, parts) > 2 * each ||
+          std::ranges::any_of(node.loop.code, is_maximum))
+        return false;
+      for (const Operand& operand : node.operands) {
+        if (operand.is_sum() && graph_.buffers[operand.buffer].dtype != DType::Float32) return false;
+        if (operand.is_sum()) sums += operand.extent * sizeof(float);
+      }
+      traffic += bytes_along_axis(node) / graph_.threads;
+    }
+    return sums <= kMostSums * traffic;
+  }
+
+  static int64_t grain_of(const compute::Kernel& kernel, const Node& node, int64_t parts) {
+    return divide_up(kernel.grain(), node.units / parts);
+  }
+
+  double bytes_along_axis(const Node& node) const {
+    double bytes = 0;
+    for (const Operand& operand : node.operands)
+      bytes += std::min(operand.unit_stride, operand.extent) * node.units *
+               size_of(graph_.buffers[operand.buffer].dtype);
+    return bytes;
   }
 
   const Graph& graph_;
@@ -129,7 +177,7 @@ void shrink_local_buffers(Graph& graph, const std::vector<Stage>& stages) {
             !std::ranges::all_of(users[operand.buffer], stays_in_its_slice))
           continue;
         block.one_slice = true;
-        block.size = block.size / stage.parts * stage.step;
+        block.size = round_up<int64_t>(block.size / stage.parts * stage.step, kLineBytes) * stage.threads;
       }
     }
   }
@@ -142,10 +190,11 @@ std::vector<Stage> cut_into_stages(Graph& graph) {
     return std::ranges::any_of(
         others, [&](int other) { return graph.nodes[node].conflicts_with(graph.nodes[other]); });
   };
-  const auto is_small = [&](int node) {
-    return std::ranges::none_of(graph.nodes[node].operands, [&](const Operand& operand) {
-      return graph.buffers[operand.buffer].bytes() >= kLargeBytes;
-    });
+  const auto largest_of = [&](int node) {
+    int64_t bytes = 0;
+    for (const Operand& operand : graph.nodes[node].operands)
+      bytes = std::max(bytes, graph.buffers[operand.buffer].bytes());
+    return bytes;
   };
   std::deque<int> waiting(graph.nodes.size());
   std::iota(waiting.begin(), waiting.end(), 0);
@@ -153,7 +202,11 @@ std::vector<Stage> cut_into_stages(Graph& graph) {
   std::vector<Stage> stages;
   while (!waiting.empty()) {
     StageBuilder builder(graph, waiting.front());
-    const bool can_lead = !is_small(waiting.front());
+    const int64_t leading_bytes = largest_of(waiting.front());
+    const bool can_lead = leading_bytes >= kLargeBytes;
+    const auto is_small = [&](int node) {
+      return largest_of(node) < std::max(kLargeBytes, leading_bytes / 16);
+    };
     waiting.pop_front();
     // A node that is in the way goes before the stage if it is small and can, and else after it.
     std::vector<int> put_off;
