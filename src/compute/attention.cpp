@@ -36,7 +36,7 @@ class AttentionKernel final : public Kernel {
       : attention_(attention),
         threads_(threads),
         parts_(parts_for(multiplications(attention.batch),
-                         std::min<int64_t>(threads, attention.batch * attention.heads))),
+                         std::min<int64_t>(threads, attention.batch * key_heads()))),
         panel_(tiling().panel),
         row_(round_up(attention.width, kLine)),
         // Short blocks leave out more of what causality masks.
@@ -59,20 +59,20 @@ class AttentionKernel final : public Kernel {
     values_across_ = reserve(by_keys);
     key_sums_ = reserve(by_keys);
     value_sums_ = reserve(by_keys);
-    query_sums_ = reserve(attention.queries * row_);
+    query_sums_ = reserve(attention.sharing * attention.queries * row_);
     score_gradients_ = reserve(query_block_ * score_row_);
-    dots_ = reserve(attention.queries);
+    dots_ = reserve(attention.sharing * attention.queries);
   }
 
   size_t scratch_bytes() const override { return parts_ * part_floats_ * sizeof(float); }
-  int64_t grain() const override { return divide_up<int64_t>(parts_, attention_.heads); }
+  int64_t grain() const override { return divide_up<int64_t>(parts_, key_heads()); }
 
   void run(Operands operands, std::byte* scratch, int64_t /*first*/, int64_t count) const override {
-    const int64_t heads = count * attention_.heads;
+    const int64_t heads = count * key_heads();
     const int parts = parts_for(multiplications(count), parts_);
     in_parts(threads_, parts, [&](int part) {
       for (int64_t i = boundary(heads, part, parts); i < boundary(heads, part + 1, parts); ++i) {
-        const Head head = {operands, i / attention_.heads, i % attention_.heads,
+        const Head head = {operands, i / key_heads(), i % key_heads() * attention_.sharing,
                            as(scratch) + part * part_floats_};
         attention_.backward ? backward(head) : forward(head);
       }
@@ -84,7 +84,11 @@ class AttentionKernel final : public Kernel {
     Operands operands;
     int64_t sample, index;
     float* room;
+
+    Head next(int64_t count) const { return {operands, sample, index + count, room}; }
   };
+
+  int64_t key_heads() const { return attention_.heads / attention_.sharing; }
 
   int64_t multiplications(int64_t samples) const {
     return samples * attention_.heads * attention_.queries * attention_.keys * attention_.width * 2;
@@ -97,7 +101,9 @@ class AttentionKernel final : public Kernel {
         a.query,          a.key,          a.value,          a.output, a.logsumexp, a.output_gradient,
         a.query_gradient, a.key_gradient, a.value_gradient, a.mask}[role];
     Element* data = as<Element>(head.operands[role == Mask && !a.backward ? OutputGradient : role]);
-    return {data + head.sample * strides.batch + head.index * strides.head + position * strides.position,
+    const bool is_shared = role == Key || role == Value || role == KeyGradient || role == ValueGradient;
+    const int64_t index = is_shared ? head.index / a.sharing : head.index;
+    return {data + head.sample * strides.batch + index * strides.head + position * strides.position,
             strides.position};
   }
 
@@ -160,50 +166,61 @@ class AttentionKernel final : public Kernel {
               .accumulate = accumulate});
   }
 
-  void forward(const Head& head) const {
+  /// These two take the first of the heads that share their keys, and do them all.
+  void forward(const Head& first) const {
     const int64_t keys = attention_.causal ? std::min(attention_.keys, attention_.queries) : attention_.keys;
-    fetch_across(head, Key, 0, keys, keys_across_);
-    const float* values = fetch(head, Value, 0, keys, rows_);
-    for (int64_t query = 0; query < attention_.queries; query += query_block_) {
-      const Scores scores = scores_at(head, query, 0, keys);
-      compare(scores, scores.data, fetch(head, Query, query, scores.rows, queries_),
-              head.room + keys_across_);
-      softmax_rows(scores, rows_of<float>(head, Logsumexp, query));
-      mix(head.room + outputs_, {scores.data, score_row_}, values, scores.rows, scores.columns, false);
-      deliver(head, Output, query, scores.rows, outputs_);
+    fetch_across(first, Key, 0, keys, keys_across_);
+    const float* values = fetch(first, Value, 0, keys, rows_);
+    for (Head head = first; head.index < first.index + attention_.sharing; ++head.index) {
+      for (int64_t query = 0; query < attention_.queries; query += query_block_) {
+        const Scores scores = scores_at(head, query, 0, keys);
+        compare(scores, scores.data, fetch(head, Query, query, scores.rows, queries_),
+                head.room + keys_across_);
+        softmax_rows(scores, rows_of<float>(head, Logsumexp, query));
+        mix(head.room + outputs_, {scores.data, score_row_}, values, scores.rows, scores.columns, false);
+        deliver(head, Output, query, scores.rows, outputs_);
+      }
     }
   }
 
-  void backward(const Head& head) const {
-    float* const room = head.room;
+  void backward(const Head& first) const {
     for (int64_t key = 0; key < attention_.keys; key += key_block_) {
       const int64_t keys = std::min(key_block_, attention_.keys - key);
-      fetch_across(head, Key, key, keys, keys_across_);
-      fetch_across(head, Value, key, keys, values_across_);
-      const float* key_rows = fetch(head, Key, key, keys, rows_);
-      std::fill_n(room + key_sums_, keys * row_, 0.0F);
-      std::fill_n(room + value_sums_, keys * row_, 0.0F);
-      for (int64_t query = attention_.causal ? key : 0; query < attention_.queries; query += query_block_) {
-        const Scores scores = scores_at(head, query, key, keys);
-        const float* gradients = fetch(head, OutputGradient, query, scores.rows, outputs_);
-        if (key == 0)
-          dot_rows(room + dots_ + query, gradients, fetch(head, Output, query, scores.rows, queries_), row_,
-                   scores.rows, attention_.width);
-        const float* queries = fetch(head, Query, query, scores.rows, queries_);
-        float* const changes = room + score_gradients_;
-        compare(scores, scores.data, queries, room + keys_across_);
-        compare(scores, changes, gradients, room + values_across_);
-        softmax_gradient_rows(scores, changes, rows_of<const float>(head, Logsumexp, query),
-                              room + dots_ + query);
-        mix(room + value_sums_, {scores.data, 1, score_row_}, gradients, scores.columns, scores.rows, true);
-        mix(room + key_sums_, {changes, 1, score_row_}, queries, scores.columns, scores.rows, true);
-        mix(room + query_sums_ + query * row_, {changes, score_row_}, key_rows, scores.rows, scores.columns,
-            key > 0);
-      }
-      deliver(head, KeyGradient, key, keys, key_sums_);
-      deliver(head, ValueGradient, key, keys, value_sums_);
+      fetch_across(first, Key, key, keys, keys_across_);
+      fetch_across(first, Value, key, keys, values_across_);
+      fetch(first, Key, key, keys, rows_);
+      std::fill_n(first.room + key_sums_, keys * row_, 0.0F);
+      std::fill_n(first.room + value_sums_, keys * row_, 0.0F);
+      for (int64_t i = 0; i < attention_.sharing; ++i) add_gradients(first.next(i), key, keys);
+      deliver(first, KeyGradient, key, keys, key_sums_);
+      deliver(first, ValueGradient, key, keys, value_sums_);
     }
-    deliver(head, QueryGradient, 0, attention_.queries, query_sums_);
+    for (int64_t i = 0; i < attention_.sharing; ++i)
+      deliver(first.next(i), QueryGradient, 0, attention_.queries,
+              query_sums_ + i * attention_.queries * row_);
+  }
+
+  /// Of one head, with the block of keys that is in scratch.
+  void add_gradients(const Head& head, int64_t key, int64_t keys) const {
+    float* const room = head.room;
+    for (int64_t query = attention_.causal ? key : 0; query < attention_.queries; query += query_block_) {
+      const int64_t place = head.index % attention_.sharing * attention_.queries + query;
+      const Scores scores = scores_at(head, query, key, keys);
+      const float* gradients = fetch(head, OutputGradient, query, scores.rows, outputs_);
+      if (key == 0)
+        dot_rows(room + dots_ + place, gradients, fetch(head, Output, query, scores.rows, queries_), row_,
+                 scores.rows, attention_.width);
+      const float* queries = fetch(head, Query, query, scores.rows, queries_);
+      float* const changes = room + score_gradients_;
+      compare(scores, scores.data, queries, room + keys_across_);
+      compare(scores, changes, gradients, room + values_across_);
+      softmax_gradient_rows(scores, changes, rows_of<const float>(head, Logsumexp, query),
+                            room + dots_ + place);
+      mix(room + value_sums_, {scores.data, 1, score_row_}, gradients, scores.columns, scores.rows, true);
+      mix(room + key_sums_, {changes, 1, score_row_}, queries, scores.columns, scores.rows, true);
+      mix(room + query_sums_ + place * row_, {changes, score_row_}, room + rows_, scores.rows, scores.columns,
+          key > 0);
+    }
   }
 
   Attention attention_;

@@ -23,6 +23,8 @@ struct Attention {
   bool causal = false, has_mask = false;
   HeadStrides query, key, value, output, logsumexp, mask;
   HeadStrides output_gradient, query_gradient, key_gradient, value_gradient;
+  /// How many heads of queries in a row share one of keys and values. It divides `heads`.
+  int64_t sharing = 1;
 };
 
 /// Operands: query, key, value, output, logsumexp; for backward also the gradients of output, query, key and

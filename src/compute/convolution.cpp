@@ -5,6 +5,7 @@
 #include "compute/direct.h"
 #include "compute/filters.h"
 #include "compute/matmul.h"
+#include "compute/microkernel.h"
 #include "compute/planning.h"
 #include "compute/widened.h"
 #include "compute/winograd.h"
@@ -60,22 +61,8 @@ std::unique_ptr<Kernel> plan_float32(const Convolution& convolution, int threads
   return plan_direct(convolution, threads);
 }
 
-/// An estimate. With dot products of pairs, ATen does every tap at nearly twice the rate of float32.
-double aten_bfloat16_cycles(const Convolution& convolution) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("amx-bf16")) return 0;
-  if (!__builtin_cpu_supports("avx512bf16")) return INFINITY;
-  const Channels channels(convolution);
-  if (channels.depthwise) return 0;
-  const double pixels = convolution.batch * convolution.rows.out * convolution.columns.out;
-  const double pairs = convolution.rows.taps * convolution.columns.taps * divide_up(channels.k, 2);
-  return channels.groups * divide_up(channels.n, kLine) * (pixels * (0.55 * pairs + 4) + 16 * pairs);
-#else
-  return 0;
-#endif
-}
-
-/// Float32 wins where Winograd's filters or the skipping of padding save over half of the arithmetic.
+/// Float32 wins where memory sets the pace, and where Winograd's filters or the skipping of padding save over
+/// half of the arithmetic.
 std::unique_ptr<Kernel> plan_bfloat16(Convolution convolution, int threads) {
   const Window &rows = convolution.rows, &columns = convolution.columns;
   const DenseOperand input = {rows.in * columns.in * convolution.in_channels, true};
@@ -90,9 +77,17 @@ std::unique_ptr<Kernel> plan_bfloat16(Convolution convolution, int threads) {
     operands.push_back({convolution.out_channels});
 
   convolution.dtype = kernels::DType::Float32;
-  const double converting = 0.2 * (convolution.batch * (input.elements + output.elements) + weight.elements);
-  std::unique_ptr<Kernel> kernel =
-      plan_float32(convolution, threads, aten_bfloat16_cycles(convolution) - converting);
+  const Channels channels(convolution);
+  const double multiply_adds =
+      static_cast<double>(convolution.batch * rows.out * columns.out * rows.taps * columns.taps) *
+      channels.k * channels.groups * divide_up(channels.n, tiling().lanes);
+  // ATen is slower at gradients, and has no fast code for some depthwise ones.
+  std::unique_ptr<Kernel> kernel = plan_float32(
+      convolution, threads,
+      channels.depthwise
+          ? INFINITY
+          : cycles_to_beat_aten(operands, convolution.batch,
+                                multiply_adds * (convolution.product == Product::Output ? 1 : 1.4)));
   return kernel ? widened(std::move(kernel), operands, threads) : nullptr;
 }
 

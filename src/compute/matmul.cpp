@@ -3,6 +3,7 @@
 #include "compute/gemm.h"
 #include "compute/planning.h"
 #include "compute/threads.h"
+#include "compute/widened.h"
 
 namespace lockstep::compute {
 namespace {
@@ -176,11 +177,39 @@ class MatmulKernel final : public Kernel {
   int64_t sum_floats_ = 0;
 };
 
+std::unique_ptr<Kernel> plan_bfloat16(Matmul matmul, int threads) {
+  const auto& [dtype, batch, m, n, k, a, b, c, has_bias, wanted_axis, is_cached] = matmul;
+  const Axis axis = batch > 1 ? Axis::Batch : wanted_axis;
+  const int64_t units = axis == Axis::Batch ? batch : axis == Axis::M ? m : k;
+  std::vector<DenseOperand> operands;
+  // An operand must be dense, with the axis outermost if it has it.
+  const auto add = [&](const MatrixStrides& strides, int64_t rows, int64_t columns, Axis of_rows,
+                       Axis of_columns) {
+    const bool by_rows = (strides.column == 1 || columns == 1) && (strides.row == columns || rows == 1);
+    const bool by_columns = (strides.row == 1 || rows == 1) && (strides.column == rows || columns == 1);
+    const bool has_axis = axis == Axis::Batch || axis == of_rows || axis == of_columns;
+    operands.push_back({batch * rows * columns / (has_axis ? units : 1), has_axis, &strides == &matmul.c});
+    if (axis == Axis::Batch)
+      return (by_rows || by_columns) && (batch == 1 || strides.batch == rows * columns);
+    return (by_rows && axis != of_columns) || (by_columns && axis != of_rows);
+  };
+  constexpr Axis kNever = Axis::Batch;
+  if (!add(a, m, k, Axis::M, Axis::K) || !add(b, k, n, Axis::K, kNever) || !add(c, m, n, Axis::M, kNever))
+    return nullptr;
+  if (has_bias) operands.push_back({n});
+  const double multiply_adds = static_cast<double>(batch * m * n) * k / tiling().lanes;
+  if (0.55 * multiply_adds >= cycles_to_beat_aten(operands, units, multiply_adds)) return nullptr;
+  matmul.dtype = kernels::DType::Float32;
+  std::unique_ptr<Kernel> kernel = plan(matmul, threads);
+  return kernel ? widened(std::move(kernel), operands, threads) : nullptr;
+}
+
 }  // namespace
 
 std::unique_ptr<Kernel> plan(const Matmul& matmul, int threads) {
-  if (matmul.dtype != kernels::DType::Float32 || std::min({matmul.batch, matmul.m, matmul.n, matmul.k}) < 1)
-    return nullptr;
+  if (std::min({matmul.batch, matmul.m, matmul.n, matmul.k}) < 1) return nullptr;
+  if (matmul.dtype == kernels::DType::BFloat16) return plan_bfloat16(matmul, threads);
+  if (matmul.dtype != kernels::DType::Float32) return nullptr;
   // With a single sample, large weights merely pass through, and ATen streams them faster.
   const int64_t units = matmul.axis == Axis::K ? matmul.k : matmul.m;
   if (matmul.batch == 1 && units == 1 && matmul.m * matmul.n * matmul.k >= 1 << 22) return nullptr;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "compute/lookahead.h"
+#include "compute/narrow.h"
 #include "support/arithmetic.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -187,6 +188,8 @@ void multiply_panels(const Block& block) {
 }
 
 void multiply_plain(const Block& block, int64_t multiply_adds) {
+  // Folding a sum's lanes pays only after a few steps.
+  if (2 * block.n <= kLanes && multiply_adds >= 12 * block.m && multiply_narrow(block)) return;
   const bool tables = block.rows || !block.stretches.empty() || block.k == 0;
   if (block.prefetch) {
     if (tables || block.k > Prefetch::kSteps || multiply_adds > 4096)

@@ -10,23 +10,14 @@
 #define HWY_TARGET_INCLUDE "compute/softmax_rows.cpp"
 #include <hwy/foreach_target.h>
 
-#include "compute/vectors-inl.h"
+#include "compute/functions-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::compute::HWY_NAMESPACE {
 namespace {
 
-/// For arguments that are not far above 0. Results that would be subnormal are 0.
-HWY_INLINE Floats exponential(Floats x) {
-  // Adding this leaves the nearest integer, with float's exponent bias, in the low bits.
-  constexpr float kRounder = 0x1.8p23F + 127;
-  const Floats shifted = x * 1.44269504F + kRounder, twos = shifted - kRounder;
-  const Floats rest = x - twos * 0.693359375F + twos * 2.12194440e-4F;
-  Floats series = splat(1.0F / 720);
-  LOCKSTEP_UNROLL
-  for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) series = series * rest + term;
-  return x < -87 ? 0 : series * (Floats)((Ints)shifted << 23);
-}
+/// 0 where it would be subnormal, which some processors multiply slowly.
+HWY_INLINE Floats weight_of(Floats score) { return score < -87 ? 0 : exponential(score, -87); }
 
 template <int kDistance = kLanes / 2, class Combine, int... kLane>
 HWY_INLINE float fold(Floats values, const Combine& combine, std::integer_sequence<int, kLane...> lanes) {
@@ -75,7 +66,7 @@ HWY_FLATTEN void softmax(const Scores& block, View<float> logsumexp) {
     const float peak = peaks[row];
     Floats sum = {};
     for (int64_t column = 0; column < scores.columns; column += kLanes) {
-      const Floats weight = exponential(load(data + column) - peak);
+      const Floats weight = weight_of(load(data + column) - peak);
       store(weight, data + column);
       sum += weight;
     }
@@ -97,7 +88,7 @@ HWY_FLATTEN void softmax_gradient(const Scores& block, float* changes, View<cons
     const float shift = *logsumexp.from(row, 0).data, dot = dots[row];
     for (int64_t column = 0, at = row * scores.stride; column < scores.columns;
          column += kLanes, at += kLanes) {
-      const Floats probability = exponential(score_at(scores, row, column) - shift);
+      const Floats probability = weight_of(score_at(scores, row, column) - shift);
       store(probability, scores.data + at);
       store(probability * scores.scale * (load(changes + at) - dot), changes + at);
     }

@@ -1,6 +1,7 @@
 #include "compute/widened.h"
 
 #include <array>
+#include <cmath>
 
 #include "compute/copy.h"
 #include "compute/planning.h"
@@ -75,7 +76,24 @@ class Widened final : public Kernel {
   std::vector<size_t> places_;
 };
 
+/// For the work of one float32 multiply-add of whole vectors, which takes half a cycle.
+double aten_cycles() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("amx-bf16") ? 0.06 : __builtin_cpu_supports("avx512bf16") ? 0.28 : INFINITY;
+#else
+  return 0.28;
+#endif
+}
+
 }  // namespace
+
+// For each element, converting costs about half of what ATen spends on packing it or on a trip to memory.
+double cycles_to_beat_aten(const std::vector<DenseOperand>& operands, int64_t units, double multiply_adds) {
+  double cycles = aten_cycles() * multiply_adds;
+  for (const DenseOperand& operand : operands)
+    cycles += 0.2 * operand.elements * (operand.has_axis ? units : 1);
+  return cycles;
+}
 
 std::unique_ptr<Kernel> widened(std::unique_ptr<Kernel> kernel, const std::vector<DenseOperand>& operands,
                                 int threads) {

@@ -14,10 +14,11 @@ HeadStrides strides_of(const Tensor& tensor) {
 }
 
 /// With heads or positions outermost, and perhaps with gaps.
-Tensor some_heads(const Attention& a, int64_t positions) {
+Tensor some_heads(const Attention& a, int64_t positions, int64_t sharing = 1) {
   const int64_t room = a.width * one_of({1, 3});
-  const Tensor heads = one_in(2) ? torch::randn({a.batch, a.heads, positions, room})
-                                 : torch::randn({a.batch, positions, a.heads, room}).transpose(1, 2);
+  const Tensor heads = one_in(2)
+                           ? torch::randn({a.batch, a.heads / sharing, positions, room})
+                           : torch::randn({a.batch, positions, a.heads / sharing, room}).transpose(1, 2);
   return heads.to(torch_type(a.dtype)).slice(3, 0, a.width);
 }
 
@@ -38,6 +39,8 @@ void check(int64_t longest, int64_t most_heads) {
                  .scale = 0.25F,
                  .causal = one_in(2),
                  .has_mask = one_in(2)};
+  a.sharing = one_of({1, 1, 2, 3});
+  a.heads *= a.sharing;
   SCOPED_TRACE(fmt::format("{} queries, {} keys, width {}", a.queries, a.keys, a.width));
   std::vector<Operand> operands;
   const auto add = [&](const Tensor& tensor, HeadStrides& strides, bool written) {
@@ -57,8 +60,8 @@ void check(int64_t longest, int64_t most_heads) {
   const double tolerance = a.dtype == DType::Float32 ? 1e-5 : 2e-2;
 
   const Tensor query = add(some_heads(a, a.queries), a.query, false),
-               key = add(some_heads(a, a.keys), a.key, false);
-  const Tensor value = add(some_heads(a, a.keys), a.value, false),
+               key = add(some_heads(a, a.keys, a.sharing), a.key, false);
+  const Tensor value = add(some_heads(a, a.keys, a.sharing), a.value, false),
                output = add(some_heads(a, a.queries), a.output, true);
   const Tensor logsumexp = add(torch::empty({a.batch, a.queries, a.heads}).mT(), a.logsumexp, true);
   const Tensor mask = some_mask(a);
@@ -72,8 +75,8 @@ void check(int64_t longest, int64_t most_heads) {
   a.backward = true;
   const Tensor gradient = add(some_heads(a, a.queries), a.output_gradient, false);
   const Tensor of_query = add(some_heads(a, a.queries), a.query_gradient, true);
-  const Tensor of_key = add(some_heads(a, a.keys), a.key_gradient, true);
-  const Tensor of_value = add(some_heads(a, a.keys), a.value_gradient, true);
+  const Tensor of_key = add(some_heads(a, a.keys, a.sharing), a.key_gradient, true);
+  const Tensor of_value = add(some_heads(a, a.keys, a.sharing), a.value_gradient, true);
   run(mask);
   const auto gradients = torch::_scaled_dot_product_flash_attention_for_cpu_backward(
       exact(gradient), exact(query), exact(key), exact(value), expected, expected_sums, 0, a.causal,

@@ -26,7 +26,8 @@ MatrixStrides matrix_strides(const Tensor& tensor) {
   return {tensor.stride(0), tensor.stride(1), tensor.stride(2)};
 }
 
-void check(DType dtype, int64_t batch, int64_t m, int64_t n, int64_t k) {
+/// False if it was left to ATen, as bfloat16 may be.
+bool check(DType dtype, int64_t batch, int64_t m, int64_t n, int64_t k) {
   const Tensor a = some_matrices(batch, m, k, dtype, true), b = some_matrices(batch, k, n, dtype, true);
   const Tensor c = some_matrices(batch, m, n, dtype, false), bias = torch::randn({n}).to(c.dtype());
   const Axis axis = batch > 1 ? Axis::Batch : one_in(2) ? Axis::M : Axis::K;
@@ -40,15 +41,17 @@ void check(DType dtype, int64_t batch, int64_t m, int64_t n, int64_t k) {
   if (matmul.has_bias) operands.push_back({bias});
 
   const auto kernel = plan(matmul, some_threads());
-  ASSERT_TRUE(kernel);
+  EXPECT_TRUE(kernel || dtype == DType::BFloat16);
+  if (!kernel) return false;
   run_in_slices(*kernel, operands, axis == Axis::Batch ? batch : axis == Axis::M ? m : k);
   const Tensor product = a.to(torch::kDouble).bmm(b.to(torch::kDouble));
   expect_close(c, matmul.has_bias ? product + bias : product, dtype == DType::Float32 ? 2e-5 : 4e-3);
+  return true;
 }
 
-void check_small(DType dtype) {
+bool check_small(DType dtype) {
   const auto side = [] { return between(1, one_of({3, 20, 150})); };
-  check(dtype, one_of({1, 1, 1, 2, 5}), side(), side(), side());
+  return check(dtype, one_of({1, 1, 1, 2, 5}), side(), side(), side());
 }
 
 void check_large(DType dtype) {
@@ -65,6 +68,12 @@ TEST(Matmul, MatchesATenInEveryLayout) {
 
 TEST(Matmul, MatchesATenAcrossBlocks) {
   for_random_cases(30, [] { check_large(DType::Float32); });
+}
+
+TEST(Matmul, MatchesATenInBFloat16) {
+  int planned = 0;
+  for_random_cases(300, [&] { planned += check_small(DType::BFloat16); });
+  EXPECT_GT(planned, 10);
 }
 
 TEST(Matmul, LeavesEmptyProductsAndOtherTypesToATen) {

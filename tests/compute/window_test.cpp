@@ -111,6 +111,12 @@ TEST(Convolution, MatchesATenWithAnyWindowAndGroups) {
   });
 }
 
+TEST(Convolution, MatchesATenInNarrowGroups) {
+  for_random_cases(100, [] {
+    check(some_convolution(DType::Float32, between(1, 9), one_of({2, 4, 8, 12}), between(1, 8), 12));
+  });
+}
+
 TEST(Convolution, MatchesATenDepthwise) {
   for_random_cases(
       60, [] { check(some_convolution(DType::Float32, between(2, 150), 1, one_of({1, 1, 1, 2}), 16)); });
@@ -140,7 +146,7 @@ TEST(Convolution, MatchesATenInBFloat16) {
   for_random_cases(60, [&] {
     planned += check(some_convolution(DType::BFloat16, between(1, 2), some_channels(), some_channels(), 9));
   });
-  if (planned == 0) GTEST_SKIP() << "ATen's bfloat16 is faster on this processor";
+  EXPECT_GT(planned, 0);
 }
 
 void check_winograd(int64_t in, int64_t out, int64_t side) {

@@ -18,6 +18,8 @@ UNARY = {
     "gelu": F.gelu,
     "gelu tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
+    "softplus": lambda x: F.softplus(x * 9) + F.softplus(x, 2, 3),
+    "mish": lambda x: F.mish(x * 9),
     "hardswish": lambda x: F.hardswish(x * 3),
     "hardsigmoid": lambda x: F.hardsigmoid(x * 3),
     "tanh": torch.tanh,
@@ -32,6 +34,7 @@ UNARY = {
     "dropout": lambda x: F.dropout(x, 0.3),
     "sum": lambda x: x.sum((0, 2)),
     "mean": lambda x: x - x.mean((1, -1), keepdim=True) + x.mean(),
+    "variance": lambda x: x / x.std((1, 3), keepdim=True) + x.var(0, correction=0) + x.var(),
     "softmax": lambda x: x.softmax(1) + x.softmax(-1),
     "log_softmax": lambda x: x.log_softmax(1) + x.log_softmax(0),
     "cat": lambda x: torch.cat([x, x[:, 1:3] * 2, x], 1),
@@ -47,6 +50,9 @@ UNARY = {
     "matmul": lambda x: x @ x.transpose(2, 3) / 4,
     "baddbmm": lambda x: torch.baddbmm(x[0, :, :, :6], x[1], x[2].mT, beta=0.5, alpha=0.25),
     "attention": lambda x: F.scaled_dot_product_attention(*(x * k for k in (1, 0.5, 2)), is_causal=True),
+    "shared keys": lambda x: F.scaled_dot_product_attention(
+        x.contiguous(), *(x * 2).contiguous().chunk(2, 1), enable_gqa=True
+    ),
     "masked attention": lambda x: F.scaled_dot_product_attention(
         *[x.contiguous()] * 3, x.detach()[0, 0, :, :6].contiguous()
     ),
@@ -64,6 +70,7 @@ LAYERS = {
     "bare layer norm": lambda: nn.LayerNorm(8, elementwise_affine=False),
     "group norm": lambda: nn.GroupNorm(2, 4),
     "rms norm": lambda: nn.RMSNorm(8, 1e-5),
+    "prelu": lambda: nn.Sequential(nn.PReLU(4), nn.PReLU()),
     "channel dropout": lambda: nn.Dropout2d(0.4),
     "linear": lambda: nn.Linear(8, 3),
     "narrow head": lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 2)),
@@ -172,6 +179,8 @@ ELEMENTWISE = [
     "relu",
     "leaky_relu",
     "silu",
+    "softplus",
+    "mish",
     "tanh",
     "sigmoid",
     "exp",

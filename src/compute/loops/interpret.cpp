@@ -11,7 +11,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "compute/loops/functions-inl.h"
+#include "compute/loops/operations-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::compute::HWY_NAMESPACE::loops {
@@ -28,10 +28,14 @@ using Function = void (*)(float* out, const float* a, const float* b, const floa
 // Rounds the count up to whole vectors.
 template <Op op>
 void map(float* out, const float* a, const float* b, const float* c, int64_t count) {
+  if constexpr (is_on_the_exponential(op)) {
+    for (int64_t i = 0; i < count; i += kLanes) store(apply<op>(load(a + i)), out + i);
+  } else {
 #pragma GCC unroll 2
-  for (int64_t i = 0; i < count; i += hn::Lanes(kTag))
-    hn::StoreU(apply<op>(hn::LoadU(kTag, a + i), hn::LoadU(kTag, b + i), hn::LoadU(kTag, c + i)), kTag,
-               out + i);
+    for (int64_t i = 0; i < count; i += hn::Lanes(kTag))
+      hn::StoreU(apply<op>(hn::LoadU(kTag, a + i), hn::LoadU(kTag, b + i), hn::LoadU(kTag, c + i)), kTag,
+                 out + i);
+  }
 }
 
 template <size_t... ops>
@@ -81,6 +85,12 @@ HWY_INLINE void write(DType dtype, const float* from, std::byte* to, int64_t str
   std::array<uint16_t, kTile> halves;
   kernels::narrow(dtype, from, reinterpret_cast<std::byte*>(halves.data()), count);
   copy(halves.data(), 1, reinterpret_cast<uint16_t*>(to), stride, count);
+}
+
+// A tile that is converted is read or written in a burst, which the processor's own prefetching cannot
+// follow.
+HWY_INLINE void fetch_what_follows(const std::byte* run, int64_t bytes) {
+  for (int64_t at = bytes; at < 2 * bytes; at += 64) __builtin_prefetch(run + at, 0, 2);
 }
 
 struct Shape {
@@ -248,7 +258,9 @@ class Interpreter {
           hn::StoreU(hn::MulAdd(hn::Iota(kTag, j), all(stride), first), kTag, to + j);
         continue;
       }
-      read(dtype, origins_[i] + start * size_of(dtype), stride, to, stride == 0 ? 1 : columns);
+      const std::byte* const from = origins_[i] + start * size_of(dtype);
+      read(dtype, from, stride, to, stride == 0 ? 1 : columns);
+      if (rows == 1 && stride == 1) fetch_what_follows(from, columns * size_of(dtype));
       if (stride == 0) fill(to, *to, columns);
     }
   }
@@ -262,6 +274,7 @@ class Interpreter {
     if (row_stride == 1 && stride > 1 && dtype == DType::Float32)
       return compute::copy(View<float>{reinterpret_cast<float*>(to), 1, stride},
                            View<const float>{from, columns}, rows, columns);
+    if (rows == 1 && stride == 1) fetch_what_follows(to, columns * size_of(dtype));
     for (int64_t row = 0; row < rows; ++row)
       write(dtype, from + row * columns, to + row * row_stride * size_of(dtype), stride, columns);
   }

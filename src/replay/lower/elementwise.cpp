@@ -46,6 +46,23 @@ Expr gelu_slope(const Expr& x, bool is_tanh) {
   return multiply_add(x * gate * (1 - gate), multiply_add(x * x, 3 * kCubic, kLinear), gate);
 }
 
+// log(1 + e^x). The quotient makes up for what adding 1 has rounded away.
+Expr softplus(const Expr& x) {
+  const Expr small = exp(-Expr(Op::Abs, {x})), sum = small + 1;
+  return maximum(x, 0) + select(equal(sum, 1), small, log(sum) * small / (sum - 1));
+}
+
+// tanh(softplus(x)), which is 1 in float32 well before x is 20.
+Expr mish_gate(const Expr& x) {
+  const Expr power = exp(minimum(x, 20)), odds = power * (power + 2);
+  return odds / (odds + 2);
+}
+
+Expr mish_slope(const Expr& x) {
+  const Expr gate = mish_gate(x);
+  return multiply_add(x * sigmoid(x), 1 - gate * gate, gate);
+}
+
 #define LOCKSTEP_FORMULA(...) [](Arguments x) -> std::optional<Expr> { return __VA_ARGS__; }
 
 // Arithmetic, whose result must not be bool.
@@ -93,6 +110,11 @@ const std::pair<std::string_view, Formula> kArithmetic[] = {
     {"silu_backward", LOCKSTEP_FORMULA(x[0] * sigmoid(x[1]) * multiply_add(x[1], 1 - sigmoid(x[1]), 1))},
     {"gelu", LOCKSTEP_FORMULA(x.is_tanh(1) ? x[0] * gelu_gate(x[0]) : Expr(Op::Gelu, {x[0]}))},
     {"gelu_backward", LOCKSTEP_FORMULA(x[0] * gelu_slope(x[1], x.is_tanh(2)))},
+    {"softplus", LOCKSTEP_FORMULA(select(x[2] < x[0] * x[1], x[0], softplus(x[0] * x[1]) / x[1]))},
+    {"softplus_backward", LOCKSTEP_FORMULA(select(x[3] < x[1] * x[2], x[0], x[0] * sigmoid(x[1] * x[2])))},
+    {"mish", LOCKSTEP_FORMULA(x[0] * mish_gate(x[0]))},
+    {"mish_backward", LOCKSTEP_FORMULA(x[0] * mish_slope(x[1]))},
+    {"_prelu_kernel", LOCKSTEP_FORMULA(select(0 < x[0], x[0], x[0] * x[1]))},
     {"hardsigmoid", LOCKSTEP_FORMULA(clamped(x[0] + 3, 0, 6) / 6)},
     {"hardsigmoid_backward", LOCKSTEP_FORMULA(select(Expr(Op::IsInside, {x[1], -3, 3}), x[0] / 6, 0))},
     {"hardswish", LOCKSTEP_FORMULA(x[0] * clamped(x[0] + 3, 0, 6) / 6)},
@@ -131,6 +153,13 @@ Rule rule_for(Formula formula, bool (*applies)(const Call&)) {
   };
 }
 
+bool prelu_backward(Lowering& lowering, const Call& call) {
+  const Arguments x{lowering, call};
+  lowering.write(call.out(0), select(0 < x[1], x[0], x[0] * x[2]));
+  lowering.write(call.out(1), select(0 < x[1], 0, x[0] * x[1]));
+  return true;
+}
+
 Rule fill_with(double value) {
   return [=](Lowering& lowering, const Call& call) { return lowering.write(call.out(), value), true; };
 }
@@ -148,6 +177,7 @@ void add_elementwise_rules(Rules& rules) {
                                [](const Recorded& input) { return input.dtype == DType::Float32; });
   };
   for (const auto& [names, formula] : kComparisons) rules.add(names, rule_for(formula, is_float32));
+  rules.add("_prelu_kernel_backward", prelu_backward);
   rules.add("zero zeros zeros_like new_zeros", fill_with(0));
   rules.add("ones ones_like new_ones", fill_with(1));
   rules.add("empty_like empty_strided new_empty new_empty_strided",

@@ -138,7 +138,7 @@ Rule attention_rule(bool backward) {
     const size_t query = backward ? 1 : 0, dropout = backward ? 6 : 3, mask = dropout + 2,
                  scale = dropout + 3;
     const Recorded q = call.in(query), k = call.in(query + 1);
-    if (call.number(dropout) != 0 || q.sizes[0] != k.sizes[0] || q.sizes[1] != k.sizes[1] ||
+    if (call.number(dropout) != 0 || q.sizes[0] != k.sizes[0] || q.sizes[1] % k.sizes[1] != 0 ||
         k.sizes != call.in(query + 2).sizes || (call.has(mask) && call.in(mask).dtype != q.dtype)) {
       return false;
     }
@@ -153,6 +153,7 @@ Rule attention_rule(bool backward) {
         static_cast<float>(call.has(scale) ? call.number(scale) : 1 / std::sqrt(q.sizes[3])),
         call[dropout + 1].toBool(),
         call.has(mask)};
+    attention.sharing = q.sizes[1] / k.sizes[1];
     std::vector<Builder::Use> uses;
     const auto use = [&](compute::HeadStrides& strides, const Value& value, bool written) {
       strides = {value.strides()[0], value.strides()[1], value.strides()[2]};

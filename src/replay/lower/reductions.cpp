@@ -15,20 +15,39 @@ void write_reduced(Lowering& lowering, Recorded result, const std::vector<int>& 
   lowering.write(result, expr);
 }
 
+// Those that argument 1 names, or all.
+std::vector<int> reduced_dims(const Call& call, bool has_dims) {
+  const size_t rank = call.in(0).sizes.size();
+  std::vector<int> dims;
+  if (has_dims && call.has(1)) {
+    for (const int64_t dim : call[1].toIntVector()) dims.push_back(c10::maybe_wrap_dim(dim, rank));
+  }
+  std::ranges::sort(dims);
+  return dims.empty() ? row_major(rank) : dims;
+}
+
 Rule sum_rule(bool is_mean, bool has_dims) {
   return [=](Lowering& lowering, const Call& call) {
     const Recorded input = call.in(0);
     if (input.sizes.empty() || input.dtype != call.out().dtype || input.dtype == DType::Bool) return false;
-    std::vector<int> dims;
-    if (has_dims && call.has(1)) {
-      for (const int64_t dim : call[1].toIntVector())
-        dims.push_back(c10::maybe_wrap_dim(dim, std::ssize(input.sizes)));
-    }
-    if (dims.empty()) dims = row_major(input.sizes.size());
-    std::ranges::sort(dims);
+    const std::vector<int> dims = reduced_dims(call, has_dims);
     const Value sum = lowering.sum(lowering.read(input), dims);
     write_reduced(lowering, call.out(), dims,
                   is_mean ? sum / (double(input.count()) / call.out().count()) : sum);
+    return true;
+  };
+}
+
+Rule variance_rule(bool takes_root) {
+  return [=](Lowering& lowering, const Call& call) {
+    const double count = double(call.in(0).count()) / call.out().count();
+    const double freedom = count - (call.has(2) ? call.number(2) : 1);
+    if (call.in(0).sizes.empty() || freedom <= 0) return false;
+    const std::vector<int> dims = reduced_dims(call, /*has_dims=*/true);
+    const Value x = lowering.read(call.in(0));
+    const Expr centred = x - lowering.keep(lowering.sum(x, dims) / count);
+    const Expr variance = lowering.sum(centred * centred, dims) / freedom;
+    write_reduced(lowering, call.out(), dims, takes_root ? sqrt(variance) : variance);
     return true;
   };
 }
@@ -110,6 +129,8 @@ void add_reduction_rules(Rules& rules) {
   rules.add("sum.dim_IntList", sum_rule(/*is_mean=*/false, /*has_dims=*/true));
   rules.add("mean", sum_rule(/*is_mean=*/true, /*has_dims=*/false));
   rules.add("mean.dim", sum_rule(/*is_mean=*/true, /*has_dims=*/true));
+  rules.add("var.correction", variance_rule(/*takes_root=*/false));
+  rules.add("std.correction", variance_rule(/*takes_root=*/true));
   rules.add("_softmax", softmax_rule(Softmax::Plain));
   rules.add("_safe_softmax", softmax_rule(Softmax::Safe));
   rules.add("_log_softmax", softmax_rule(Softmax::Log));
