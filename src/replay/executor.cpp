@@ -8,6 +8,7 @@
 
 #include "device/accelerator.h"
 #include "lockstep/error.h"
+#include "lockstep/memory.h"
 #include "replay/lower/lower.h"
 #include "replay/passes/passes.h"
 #include "replay/slices.h"
@@ -17,6 +18,8 @@ namespace lockstep::replay {
 namespace {
 
 using Role = Buffer::Role;
+
+constexpr size_t kLargeArena = 64 << 20;
 
 c10::Storage new_storage(size_t bytes, at::Device device) {
   return at::empty({static_cast<int64_t>(bytes)}, at::dtype(at::kByte).device(device)).storage();
@@ -42,6 +45,8 @@ std::byte* Arena::reserve(size_t bytes, at::Device device) {
   if (!memory_ || bytes > memory_.nbytes() || device != memory_.device()) {
     memory_ = {};
     memory_ = new_storage(bytes, device);
+    // What the trials of the operations have used, a program does not use again.
+    if (bytes >= kLargeArena) empty_cache();
   }
   return static_cast<std::byte*>(memory_.mutable_data());
 }

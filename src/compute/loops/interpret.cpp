@@ -87,10 +87,10 @@ HWY_INLINE void write(DType dtype, const float* from, std::byte* to, int64_t str
   copy(halves.data(), 1, reinterpret_cast<uint16_t*>(to), stride, count);
 }
 
-// A tile that is converted is read or written in a burst, which the processor's own prefetching cannot
+// A tile that goes through a slot is read or written in a burst, which the processor's prefetching cannot
 // follow.
-HWY_INLINE void fetch_what_follows(const std::byte* run, int64_t bytes) {
-  for (int64_t at = bytes; at < 2 * bytes; at += 64) __builtin_prefetch(run + at, 0, 2);
+HWY_INLINE void fetch(const std::byte* run, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(run + at, 0, 2);
 }
 
 struct Shape {
@@ -250,6 +250,7 @@ class Interpreter {
       }
       return compute::copy(View<float>{to, columns}, from, rows, columns);
     }
+    const int64_t to_next_tile = rows > 1 ? rows * row_stride : columns;
     for (int64_t row = 0; row < rows; ++row, to += columns) {
       const int64_t start = position + row * row_stride;
       if (step.instruction.op == Op::Index) {
@@ -260,7 +261,7 @@ class Interpreter {
       }
       const std::byte* const from = origins_[i] + start * size_of(dtype);
       read(dtype, from, stride, to, stride == 0 ? 1 : columns);
-      if (rows == 1 && stride == 1) fetch_what_follows(from, columns * size_of(dtype));
+      if (stride == 1) fetch(from + to_next_tile * size_of(dtype), columns * size_of(dtype));
       if (stride == 0) fill(to, *to, columns);
     }
   }
@@ -274,9 +275,11 @@ class Interpreter {
     if (row_stride == 1 && stride > 1 && dtype == DType::Float32)
       return compute::copy(View<float>{reinterpret_cast<float*>(to), 1, stride},
                            View<const float>{from, columns}, rows, columns);
-    if (rows == 1 && stride == 1) fetch_what_follows(to, columns * size_of(dtype));
-    for (int64_t row = 0; row < rows; ++row)
-      write(dtype, from + row * columns, to + row * row_stride * size_of(dtype), stride, columns);
+    const int64_t to_next_tile = rows > 1 ? rows * row_stride : columns;
+    for (int64_t row = 0; row < rows; ++row, from += columns, to += row_stride * size_of(dtype)) {
+      write(dtype, from, to, stride, columns);
+      if (stride == 1) fetch(to + to_next_tile * size_of(dtype), columns * size_of(dtype));
+    }
   }
 
   // Rows, columns and their strides, with the rows joined if they follow each other.

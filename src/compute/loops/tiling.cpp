@@ -11,7 +11,7 @@ namespace lockstep::compute {
 namespace {
 
 // With this many columns, a tile of a transposed array still uses whole cache lines.
-constexpr int64_t kTransposedColumns = 32;
+constexpr int64_t kTransposedColumns = 64;
 
 // The dimension along which some access is dense although it is strided along the columns, or -1.
 int transposed_dim(const Loop& loop) {
