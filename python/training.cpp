@@ -12,6 +12,10 @@ void bind_step(py::module_& module) {
       .def_readonly("eager", &ReplayStatus::eager)
       .def_readonly("programs_compiled", &ReplayStatus::programs_compiled)
       .def_readonly("notes", &ReplayStatus::notes);
+  py::class_<Replayer>(module, "Replayer")
+      .def(py::init())
+      .def("run", &Replayer::operator(), WithoutGil())
+      .def("status", &Replayer::status, py::return_value_policy::copy);
   py::class_<TrainStepOptions>(module, "TrainStepOptions")
       .def(py::init())
       .def_readwrite("accumulate", &TrainStepOptions::accumulate)

@@ -32,6 +32,7 @@
 #include "lockstep/optim.h"
 #include "lockstep/parts.h"
 #include "lockstep/pipeline.h"
+#include "lockstep/replayer.h"
 #include "lockstep/spawn.h"
 #include "lockstep/stop.h"
 #include "lockstep/sync_batch_norm.h"

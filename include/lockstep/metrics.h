@@ -35,6 +35,8 @@ class Meter {
 
 struct EvaluateOptions {
   int64_t batch_size = 256;
+  /// Compiles the forward pass, which takes about as long as one batch does without.
+  bool replay = false;
 };
 
 /// Scores the model in evaluation mode, with each sample counted once, after synchronize(). Collective: for

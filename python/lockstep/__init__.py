@@ -13,6 +13,7 @@ from lockstep._ddp import DistributedDataParallel
 from lockstep._loader import DistributedSampler, Loader
 from lockstep._metrics import Journal, Meter, Metrics, evaluate
 from lockstep._model import shard
+from lockstep._replayer import Replayer
 from lockstep._step import TrainStep
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "Meter",
     "Metrics",
     "NonFiniteError",
+    "Replayer",
     "StopSignal",
     "TrainStep",
     "data",

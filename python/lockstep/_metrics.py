@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from lockstep import _C, _model
 from lockstep._backend import AnyGroup, init
 from lockstep._loader import Loader
+from lockstep._replayer import Replayer
 
 
 class Metrics(NamedTuple):
@@ -55,6 +56,7 @@ def evaluate(
     loss_fn: Callable[[Any, Any], Tensor] = F.cross_entropy,
     *,
     batch_size: int = 256,
+    replay: bool = False,
     group: AnyGroup = None,
     **loader_options: Any,
 ) -> Metrics:
@@ -65,6 +67,12 @@ def evaluate(
     """
     meter, device = Meter(), next((parameter.device for parameter in model.parameters()), None)
 
+    def forward(inputs: Any, targets: Any) -> tuple[Tensor, Any]:
+        outputs = _model.call(model, inputs)
+        return loss_fn(outputs, targets), outputs
+
+    run = Replayer(forward) if replay else forward
+
     def score(inputs: Any, targets: Any = None) -> None:
         batch = (dict(inputs) if isinstance(inputs, Mapping) else inputs, targets)
         if device is not None:
@@ -72,13 +80,7 @@ def evaluate(
         if count := _model.count_samples(
             [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor)]
         ):
-            outputs = _model.call(model, inputs)
-            meter.add(
-                loss_fn(outputs, targets),
-                outputs,
-                targets,
-                count=None if isinstance(targets, Tensor) else count,
-            )
+            meter.add(*run(inputs, targets), targets, count=None if isinstance(targets, Tensor) else count)
 
     _C.synchronize(init(group), _model.view(model))
     modes = {module: module.training for module in model.modules()}

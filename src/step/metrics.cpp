@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "lockstep/loader.h"
+#include "lockstep/replayer.h"
 #include "parallel/division.h"
 #include "support/timeline.h"
 
@@ -48,11 +49,17 @@ Metrics evaluate(const Group& group, const Model& model, const data::Dataset& da
                       {.batch_size = options.batch_size, .shuffle = false});
   const at::NoGradGuard no_grad;
   Meter meter;
+  Replayer replayer;
   model.in_eval_mode([&] {
     for (const auto& [inputs, targets] : loader) {
       if (inputs.size(0) == 0 && !model.division) continue;
-      const at::Tensor outputs = model.forward(inputs);
-      if (outputs.defined()) meter.add(loss(outputs, targets), outputs, targets);
+      at::Tensor outputs, mean;
+      const auto score = [&] {
+        outputs = model.forward(inputs);
+        if (outputs.defined()) mean = loss(outputs, targets);
+      };
+      options.replay ? replayer(score) : score();
+      if (outputs.defined()) meter.add(mean, outputs, targets);
     }
   });
   return meter.total(model.division ? model.division->mesh().world() : group);

@@ -105,9 +105,9 @@ def test_evaluation_counts_each_sample_once_with_rank_zeros_buffers(rank, size):
             (logits.argmax(1) == targets).sum().item() / count,
             count,
         )
-        assert lockstep.evaluate(model, TensorDataset(inputs, targets), batch_size=2) == pytest.approx(
-            expected
-        )
+        for replay in (False, True):
+            score = lockstep.evaluate(model, TensorDataset(inputs, targets), batch_size=2, replay=replay)
+            assert score == pytest.approx(expected)
     assert [layer.training for layer in model] == [True, True, False]
     arguments = [{"input": row} for row in inputs]
     score = lockstep.evaluate(model, arguments, lambda outputs, _: outputs.mean(), batch_size=2)

@@ -40,6 +40,7 @@ UNARY = {
     "cat": lambda x: torch.cat([x, x[:, 1:3] * 2, x], 1),
     "stack": lambda x: torch.stack(x.unbind(1), -1),
     "slices": lambda x: x[1:, ::2, -3:] * x[0, 0, 0, 0] + x[-1, -1, -1],
+    "overlapping slices": lambda x: sum(x[:, i].tanh() * x[:, i:, :, ::2].mean() for i in range(4)),
     "pad": lambda x: F.pad(x, (1, 2, -1, 3), value=0.5),
     "flatten": lambda x: x.flatten(1) * x.transpose(1, 3).reshape(len(x), -1),
     "odd view": lambda x: x.flatten()[7:-5].tanh(),

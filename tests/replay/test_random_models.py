@@ -1,11 +1,13 @@
 """Replay against PyTorch on models that a seed puts together."""
 
+import copy
 import random
 
+import lockstep
 import pytest
 import torch
 import torch.nn.functional as F
-from support.replayed import Function, assert_replays_as_pytorch
+from support.replayed import Function, assert_near, assert_replays_as_pytorch
 from torch import nn
 
 
@@ -110,6 +112,21 @@ def test_small_models_also_when_their_code_no_longer_runs(family, seed):
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_models_large_enough_for_slices_and_threads(family, sizes, seed):
     check(family, seed, sizes, threads=1 + seed % 3)
+
+
+@pytest.mark.parametrize("family", [image_model, sequence_model])
+@pytest.mark.parametrize("seed", range(300, 310))
+@torch.no_grad()
+def test_inference(family, seed):
+    torch.manual_seed(seed)
+    model, make_inputs = family(random.Random(seed), 6, 12)
+    model(make_inputs())  # for batch norm's statistics
+    exact, replayed = copy.deepcopy(model.eval()).double(), lockstep.Replayer(model)
+    for _ in range(2):
+        x = make_inputs()
+        expected = exact(x.double() if x.is_floating_point() else x)
+        assert_near(replayed(x), expected, model(x), 1e-4, "outputs")
+    assert (replayed.status.recorded, replayed.status.programs_compiled) == (2, 1)
 
 
 @pytest.mark.parametrize("family", [image_model, sequence_model])

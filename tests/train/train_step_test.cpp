@@ -189,8 +189,8 @@ TEST(Evaluate, CountsEachSampleOnceEvenWithEmptyRanks) {
     model[0]->eval();
     for (const int64_t count : {1, 5, 20}) {
       const data::Batch all = samples(count, 1);
-      const Metrics metrics =
-          evaluate(world, model, {all.inputs, all.targets}, cross_entropy, {.batch_size = 2});
+      const Metrics metrics = evaluate(world, model, {all.inputs, all.targets}, cross_entropy,
+                                       {.batch_size = 2, .replay = count == 5});
       auto plain = mlp();
       EXPECT_EQ(metrics.samples, count);
       EXPECT_NEAR(metrics.loss, loss_on(plain, all).item<double>(), 1e-14);

@@ -90,7 +90,7 @@ void eval(const EvalFlags& flags) {
     const Placement placement(world, model, flags.layout, task.splits.valid, batch_size);
     if (!plain) trained.stored->load_into(placement.model);
     const Metrics metrics = evaluate(world, placement.model, task.splits.valid.to(device), task.workload.loss,
-                                     {.batch_size = batch_size});
+                                     {.batch_size = batch_size, .replay = device.is_cpu()});
     if (!std::isfinite(metrics.loss)) throw NonFiniteError("the loss is not finite");
     if (world.rank() != 0) return;
     const Json line = {{"valid_loss", metrics.loss},
@@ -123,9 +123,14 @@ void predict(const PredictFlags& flags) {
   const at::NoGradGuard no_grad;
   const at::Device device = choose_device(alone, flags.device);
   const Model model = moved(trained.whole(), device);
+  Replayer replayer;
+  // Compiling costs about one batch.
+  const bool replays = device.is_cpu() && std::ssize(files) > 2 * kPredictBatch;
   model.in_eval_mode([&] {
     for (const auto& [images, numbers] : loader) {
-      const at::Tensor logits = model.forward(images.to(device)).cpu();
+      at::Tensor logits;
+      const auto forward = [&] { logits = model.forward(images.to(device)).cpu(); };
+      replays ? replayer(forward) : forward();
       for (int64_t i = 0; i < logits.size(0); ++i)
         print_prediction(trained, files[numbers[i].item<int64_t>()], logits[i], flags);
     }

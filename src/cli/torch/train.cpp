@@ -167,8 +167,9 @@ class Run {
   void finish_epoch() {
     Epoch epoch{.number = epochs_done(), .train = std::exchange(progress_.meter, {}).total(world_)};
     epoch.samples_per_second = epoch.train.samples / std::exchange(progress_.seconds, 0);
-    epoch.valid = evaluate(world_, trainer_.model, valid_, task_.workload.loss,
-                           {.batch_size = task_.workload.eval_batch_size});
+    epoch.valid =
+        evaluate(world_, trainer_.model, valid_, task_.workload.loss,
+                 {.batch_size = task_.workload.eval_batch_size, .replay = trainer_.device.is_cpu()});
     if (!std::isfinite(epoch.valid.loss))
       throw NonFiniteError("the validation loss is not finite: lower --lr");
     if (epoch.score() > progress_.best_score) {

@@ -57,6 +57,8 @@ class Lowering : public Bindings {
 
   /// How many products have had each buffer as their second factor.
   std::map<int, int> products_of;
+  /// A call whose work the rule of the one before it has done.
+  const Call* done_early = nullptr;
 
  private:
   std::vector<std::vector<const Call*>> readers_;

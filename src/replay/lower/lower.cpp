@@ -143,7 +143,7 @@ Graph lower(const Tape& tape) {
   ProductSums sums(lowering);
   for (size_t i = 0; i < calls.size(); ++i) {
     lowering.label = calls[i].name();
-    if (tape.device.is_cpu() && sums.apply(calls[i])) continue;
+    if (&calls[i] == lowering.done_early || (tape.device.is_cpu() && sums.apply(calls[i]))) continue;
     if (!(tape.device.is_cpu() ? cpu_rules : gpu_rules).apply(lowering, calls[i]))
       leave_to_aten(lowering, calls[i], tape.calls[i], calls[i].outputs);
   }
