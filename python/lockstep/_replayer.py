@@ -15,6 +15,7 @@ class Replayer(Generic[Arguments, Result]):
     """Calls a model or a function with its operations recorded, and runs those as one compiled program."""
 
     def __init__(self, function: Callable[Arguments, Result]) -> None:
+        _C.use_caching_allocator()
         self._function, self._native = function, _C.Replayer()
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -22,7 +22,7 @@ struct Block : Buffer {
   int port = -1;
   /// Whether its memory is that of a tensor that ATen returns.
   bool adopted = false;
-  /// Whether it holds one slice at a time, for each thread of its stage.
+  /// Whether it holds one slice at a time, in its stage's room.
   bool one_slice = false;
 };
 

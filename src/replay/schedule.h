@@ -19,6 +19,8 @@ struct Stage {
   std::vector<size_t> joined;
   /// The adopted buffers that are needed no longer.
   std::vector<int> released;
+  /// The buffer in whose equal parts its threads have their scratch and slices, or -1.
+  int room = -1;
 
   const compute::Kernel& kernel_of(const Node& node) const {
     return threads > 1 ? *node.kernels.alone : *node.kernels.together;

@@ -83,7 +83,8 @@ class Share {
   using Operands = compute::Operands;
 
   std::byte* copy_of(int buffer, int thread) const {
-    return addresses_[buffer] + thread * (graph_.buffers[buffer].bytes() / stage_.threads);
+    return addresses_[buffer] +
+           (thread > 0 ? thread * (graph_.buffers[stage_.room].bytes() / stage_.threads) : 0);
   }
 
   template <class Call>

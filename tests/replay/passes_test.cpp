@@ -5,7 +5,7 @@
 #include <gmock/gmock.h>
 
 #include "replay/lower/builder.h"
-#include "replay/schedule.h"
+#include "replay/slices.h"
 
 namespace lockstep::replay {
 namespace {
@@ -136,6 +136,35 @@ TEST_F(Passes, AChainRunsInSlicesUpToASumThatItNeedsWhole) {
   EXPECT_EQ(plan.stages[0].end, 4);
   EXPECT_LT(plan.graph.buffers[inner.buffer].bytes(), 512 << 10);
   EXPECT_EQ(plan.graph.buffers[y.buffer].size, 4096 * 256);
+}
+
+TEST_F(Passes, TheSlicesOfALongChainTakeTurnsInTheMemoryOfAShortOne) {
+  Value value = external();
+  for (int i = 0; i < 20; ++i) value = kernel("link", value);
+  store("end", external(), value + 1);
+  const Schedule plan = planned();
+  ASSERT_EQ(plan.stages.size(), 1);
+  EXPECT_LT(plan.arena_bytes, 3 * plan.graph.buffers[value.buffer].bytes());
+}
+
+TEST_F(Passes, ThreadsDivideAChainAndAddUpTheirSums) {
+  graph.threads = 3;
+  const int64_t rows = 4001, columns = 256;
+  const Value x = external(rows), total = external(1), y = loop("add", x + x.narrowed(0, 0, 1));
+  store("total", total, sum(y - y.narrowed(0, 0, 1), {0}));
+  const Schedule plan = planned();
+  EXPECT_EQ(plan.stages[0].threads, 3);
+
+  std::vector<float> inputs(rows * columns), arena(plan.arena_bytes / sizeof(float), NAN), sums(columns);
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = static_cast<float>(1 + i / columns);
+  std::vector<std::byte*> addresses;
+  addresses.reserve(plan.offsets.size());
+  for (const size_t offset : plan.offsets)
+    addresses.push_back(reinterpret_cast<std::byte*>(arena.data()) + offset);
+  addresses[x.buffer] = reinterpret_cast<std::byte*>(inputs.data());
+  addresses[total.buffer] = reinterpret_cast<std::byte*>(sums.data());
+  for (const Stage& stage : plan.stages) run_slices(plan.graph, stage, addresses, {});
+  EXPECT_THAT(sums, ::testing::Each(0.5F * rows * (rows - 1)));
 }
 
 TEST_F(Passes, TemporariesShareTheArenaUnlessTheirLivesOverlap) {

@@ -49,23 +49,55 @@ class Gaps {
   size_t end_ = 0;
 };
 
+size_t room_for(const Graph& graph, int buffer) {
+  return round_up(graph.buffers[buffer].bytes() + kStagger, graph.on_gpu ? kGpuAlignment : kLine);
+}
+
+// Gives a stage the room in which each of its threads has the nodes' scratch and the temporaries of one
+// slice. Those take turns in it, so that a long chain needs no more of the cache than a short one. Gives
+// their offsets.
+std::map<int, size_t> furnish(Graph& graph, Stage& stage) {
+  Gaps gaps;
+  std::map<int, size_t> offsets, last_use;
+  for (size_t i = stage.begin; i < stage.end; ++i) {
+    Node& node = graph.nodes[i];
+    for (const Operand& operand : node.operands) last_use[operand.buffer] = i;
+    const size_t bytes = node.kernels ? scratch_for(node, stage) : 0;
+    if (bytes == 0) continue;
+    node.scratch = graph.add_temporary(DType::UInt8, static_cast<int64_t>(bytes));
+    offsets[node.scratch] = gaps.take(room_for(graph, node.scratch));
+  }
+  for (size_t i = stage.begin; i < stage.end; ++i) {
+    for (const Operand& operand : graph.nodes[i].operands) {
+      if (graph.buffers[operand.buffer].one_slice && !offsets.contains(operand.buffer))
+        offsets[operand.buffer] = gaps.take(room_for(graph, operand.buffer));
+    }
+    for (const Operand& operand : graph.nodes[i].operands) {
+      if (graph.buffers[operand.buffer].one_slice && last_use[operand.buffer] == i) {
+        last_use[operand.buffer] = stage.end;
+        gaps.give_back(offsets[operand.buffer], room_for(graph, operand.buffer));
+      }
+    }
+  }
+  if (gaps.end() > 0)
+    stage.room = graph.add_temporary(DType::UInt8, static_cast<int64_t>(gaps.end()) * stage.threads);
+  return offsets;
+}
+
 }  // namespace
 
 Schedule schedule(Graph graph) {
   Schedule result{.stages = graph.on_gpu ? assign_streams(graph) : cut_into_stages(graph)};
-  for (const Stage& stage : result.stages) {
-    for (size_t i = stage.begin; i < stage.end; ++i) {
-      const size_t bytes = graph.nodes[i].kernels ? scratch_for(graph.nodes[i], stage) * stage.threads : 0;
-      if (bytes > 0) graph.nodes[i].scratch = graph.add_temporary(DType::UInt8, static_cast<int64_t>(bytes));
-    }
-  }
+  std::vector<std::map<int, size_t>> in_rooms;
+  for (Stage& stage : result.stages) in_rooms.push_back(furnish(graph, stage));
   const auto buffers_of = [&](const Stage& stage) {
     std::vector<int> buffers;
     for (size_t i = stage.begin; i < stage.end; ++i) {
       for (const Operand& operand : graph.nodes[i].operands) buffers.push_back(operand.buffer);
-      if (graph.nodes[i].scratch >= 0) buffers.push_back(graph.nodes[i].scratch);
     }
-    std::erase_if(buffers, [&](int buffer) { return !graph.is_temporary(buffer); });
+    if (stage.room >= 0) buffers.push_back(stage.room);
+    std::erase_if(buffers,
+                  [&](int buffer) { return !graph.is_temporary(buffer) || graph.buffers[buffer].one_slice; });
     std::ranges::sort(buffers);
     buffers.erase(std::unique(buffers.begin(), buffers.end()), buffers.end());
     return buffers;
@@ -75,9 +107,6 @@ Schedule schedule(Graph graph) {
     for (const int buffer : buffers_of(stage)) ++stages_left[buffer];
   }
 
-  const auto room_for = [&](int buffer) {
-    return round_up(graph.buffers[buffer].bytes() + kStagger, graph.on_gpu ? kGpuAlignment : kLine);
-  };
   Gaps gaps;
   std::vector<bool> placed(graph.buffers.size());
   result.offsets.resize(graph.buffers.size());
@@ -85,7 +114,7 @@ Schedule schedule(Graph graph) {
     const std::vector<int> buffers = buffers_of(stage);
     for (const int buffer : buffers) {
       if (!graph.buffers[buffer].adopted && !placed[buffer])
-        result.offsets[buffer] = gaps.take(room_for(buffer));
+        result.offsets[buffer] = gaps.take(room_for(graph, buffer));
       placed[buffer] = true;
     }
     // What the second stream uses is in use until the first has waited for it.
@@ -97,11 +126,15 @@ Schedule schedule(Graph graph) {
       if (graph.buffers[buffer].adopted) {
         stage.released.push_back(buffer);
       } else {
-        gaps.give_back(result.offsets[buffer], room_for(buffer));
+        gaps.give_back(result.offsets[buffer], room_for(graph, buffer));
       }
     }
   }
   result.arena_bytes = gaps.end();
+  for (size_t i = 0; i < in_rooms.size(); ++i) {
+    for (const auto& [buffer, offset] : in_rooms[i])
+      result.offsets[buffer] = result.offsets[result.stages[i].room] + offset;
+  }
   for (int i = 0; i < std::ssize(graph.buffers); ++i) {
     if (graph.buffers[i].role == Buffer::Role::Output) result.outputs.push_back(i);
   }

@@ -19,7 +19,6 @@ constexpr size_t kMostPutOff = 8;
 // Threads divide a stage only if the busiest has at most this many times the average share, and if each one's
 // own sums are at most this share of what it goes through.
 constexpr double kMostImbalance = 1.15, kMostSums = 0.5;
-constexpr int64_t kLineBytes = 64;
 
 class StageBuilder {
  public:
@@ -177,7 +176,7 @@ void shrink_local_buffers(Graph& graph, const std::vector<Stage>& stages) {
             !std::ranges::all_of(users[operand.buffer], stays_in_its_slice))
           continue;
         block.one_slice = true;
-        block.size = round_up<int64_t>(block.size / stage.parts * stage.step, kLineBytes) * stage.threads;
+        block.size = block.size / stage.parts * stage.step;
       }
     }
   }
