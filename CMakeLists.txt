@@ -29,10 +29,7 @@ foreach(layer support kernels compute device replay shm cluster launch comm data
   add_subdirectory(src/${layer})
 endforeach()
 
-if(LOCKSTEP_CUDA AND NOT EXISTS ${LOCKSTEP_TORCH_DIR}/include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp)
-  message(WARNING "torch ${LOCKSTEP_TORCH_VERSION} lacks the NCCL interface that Lockstep knows, so Lockstep will "
-                  "not use GPUs: for those, build against torch 2.11")
-elseif(LOCKSTEP_CUDA)
+if(LOCKSTEP_CUDA)
   add_subdirectory(src/cuda)
 endif()
 if(LOCKSTEP_PYTHON)

@@ -21,7 +21,7 @@ if(torch_beside)
 endif()
 list(APPEND search ${LOCKSTEP_TORCH_DIR}/lib)
 # CMake adds the other libraries' folders, except those in the checkout, where scripts/setup may put them.
-file(GLOB set_up .deps/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE} ${LOCKSTEP_TORCH_DIR}/../nvidia/cu[0-9]*/lib)
+file(GLOB set_up .deps/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE})
 list(APPEND search ${set_up})
 
 # The build folder has the same layout, so one search path serves both. To change it when installing, CMake would
@@ -36,6 +36,14 @@ lockstep_install(bin lockstep_command)
 lockstep_install(libexec lockstep-torch)
 lockstep_install(lib lockstep lockstep_compute lockstep_core lockstep_store)
 if(TARGET lockstep_cuda)
+  # torch's own CUDA libraries, and no others of the same names.
+  file(GLOB folders RELATIVE ${LOCKSTEP_TORCH_DIR} ${LOCKSTEP_TORCH_DIR}/../nvidia/*/lib)
+  foreach(folder ${folders})
+    if(torch_beside)
+      list(APPEND search "$ORIGIN/../${torch_beside}/${folder}")
+    endif()
+    list(APPEND search ${LOCKSTEP_TORCH_DIR}/${folder})
+  endforeach()
   lockstep_install(lib lockstep_cuda)
 endif()
 install(DIRECTORY include/lockstep ${PROJECT_BINARY_DIR}/include/lockstep DESTINATION ${root}/include)

@@ -9,8 +9,12 @@ if(NOT NVCC_PROGRAM OR NOT torch_cuda MATCHES "'([0-9]+)\\.")
 endif()
 set(major ${CMAKE_MATCH_1})
 execute_process(COMMAND ${NVCC_PROGRAM} --version OUTPUT_VARIABLE nvcc_version)
-if(NOT nvcc_version MATCHES "release ${major}\\.")
-  message(WARNING "torch needs CUDA ${major}, and ${NVCC_PROGRAM} is another, so Lockstep will not use GPUs")
+string(REGEX MATCH "[0-9]+\\.[0-9]+" torch_cuda "${torch_cuda}")
+string(REGEX REPLACE ".*release ([0-9.]+).*" "\\1" nvcc_version "${nvcc_version}")
+# Earlier runtimes cannot load what NVRTC has compiled.
+if(NOT nvcc_version MATCHES "^${major}\\." OR nvcc_version VERSION_LESS 12.8 OR torch_cuda VERSION_LESS 12.8)
+  message(WARNING "torch has CUDA ${torch_cuda} and ${NVCC_PROGRAM} has ${nvcc_version}, so Lockstep will not use "
+                  "GPUs: for those, both must be 12.8 or later, and of one major version")
   return()
 endif()
 
@@ -23,6 +27,7 @@ find_path(NVRTC_INCLUDE_DIR nvrtc.h HINTS ${prefixes} PATH_SUFFIXES include REQU
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${prefixes} PATH_SUFFIXES include REQUIRED)
 find_library(CUDART_LIBRARY libcudart.so.${major} HINTS ${prefixes} PATH_SUFFIXES lib lib64 REQUIRED)
 find_library(NVRTC_LIBRARY libnvrtc.so.${major} HINTS ${prefixes} PATH_SUFFIXES lib lib64 REQUIRED)
+find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${prefixes} PATH_SUFFIXES lib lib64 REQUIRED)
 
 # Other GPUs from Turing on get their code from the driver.
 add_custom_command(
@@ -41,9 +46,7 @@ target_include_directories(lockstep_cuda_headers SYSTEM INTERFACE ${CUDA_INCLUDE
 add_library(lockstep_cuda SHARED accelerator.cpp loop_kernel.cpp nccl_link.cpp kernels.o)
 target_include_directories(lockstep_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(
-  lockstep_cuda PRIVATE lockstep lockstep_cuda_headers ${CUDART_LIBRARY} ${NVRTC_LIBRARY}
+  lockstep_cuda PRIVATE lockstep lockstep_cuda_headers ${CUDART_LIBRARY} ${NVRTC_LIBRARY} ${NCCL_LIBRARY}
                         ${LOCKSTEP_TORCH_DIR}/lib/libtorch_cuda.so ${LOCKSTEP_TORCH_DIR}/lib/libc10_cuda.so)
 target_link_options(lockstep_cuda PRIVATE -Wl,--no-undefined)
 lockstep_use_torch(lockstep_cuda PRIVATE)
-# It defines a macro for LibTorch's headers.
-set_source_files_properties(nccl_link.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

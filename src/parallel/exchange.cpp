@@ -2,15 +2,29 @@
 
 #include <ATen/ATen.h>
 
+#include <ranges>
+
 #include "replay/pause.h"
 
 namespace lockstep::parallel {
+namespace {
+
+// The CPU if no flat is on a GPU.
+at::Device gpu_of(const std::vector<std::vector<Flat*>>& units) {
+  for (const Flat* flat : units | std::views::join) {
+    if (!flat->shard.is_cpu()) return flat->shard.device();
+  }
+  return at::kCPU;
+}
+
+}  // namespace
 
 Exchange::Exchange(const Group& group, std::vector<std::vector<Flat*>> units)
     : group_(group),
-      overlap_(group.host_count() > 1),
+      device_(gpu_of(units)),
+      overlap_(group.host_count() > 1 || !device_.is_cpu()),
       gathers_(overlap_ ? group.split(0) : group),
-      reductions_(overlap_ ? group.split(0) : group),
+      reductions_(overlap_ && device_.is_cpu() ? group.split(0) : gathers_),
       units_(std::move(units)),
       backward_gathers_(units_.size()) {
   for (size_t unit = 0; unit < units_.size(); ++unit) jobs_.push_back({unit});
@@ -113,6 +127,7 @@ void Exchange::start_reduce(Flat& flat, const at::Tensor& gradients) {
   if (flat.bucket == nullptr)
     throw InputError("parameter " + flat.members[0].name +
                      " was unfrozen during a step, or on some ranks only");
+  reducing_.wait();  // it may be for the same sums, and on another stream
   const bool add = std::exchange(flat.has_sums, true);
   reducing_ = start(reductions_, [group = reductions_, sums = flat.bucket->gradients, gradients, add] {
     if (add) gradients.chunk(group.size())[group.rank()].add_(sums);
@@ -121,7 +136,7 @@ void Exchange::start_reduce(Flat& flat, const at::Tensor& gradients) {
 }
 
 Work Exchange::start(const Group& group, const std::function<void()>& collectives) const {
-  return overlap_ ? group.async(collectives) : (collectives(), Work());
+  return overlap_ ? group.async(collectives, device_) : (collectives(), Work());
 }
 
 at::Tensor Exchange::staging_for(const Flat& flat) {

@@ -51,7 +51,9 @@ class Exchange {
   at::Tensor staging_for(const Flat& flat);
 
   Group group_;
-  // Between hosts, gathers and reductions run in the background, each on a group of its own.
+  at::Device device_;
+  // Between hosts and on GPUs, gathers and reductions run in the background. Each has a group of its own,
+  // except on GPUs, where launches that ranks made in different orders would wait for each other.
   bool overlap_;
   Group gathers_, reductions_;
   std::vector<std::vector<Flat*>> units_;
