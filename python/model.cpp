@@ -6,6 +6,7 @@
 #include <c10/util/hash.h>
 
 #include "bindings.h"
+#include "parallel/caller.h"
 #include "parallel/division.h"
 
 namespace lockstep::python {
@@ -110,7 +111,13 @@ Model model_of(const py::object& module, bool persistent_only, py::list also_wat
   Model model;
   model.parameters = tensors("_parameters", false);
   model.buffers = tensors("_buffers", persistent_only);
-  model.modules = [] { return std::vector<torch::nn::Module*>(); };
+  model.modules = [root] {
+    static parallel::CollectiveModule stand_in;
+    const py::gil_scoped_acquire gil;
+    const bool communicates =
+        py::module_::import("lockstep._model").attr("communicates")(root()).cast<bool>();
+    return std::vector<torch::nn::Module*>(communicates ? 1 : 0, &stand_in);
+  };
   model.settings = [root, others = share(std::move(also_watched))] {
     const py::gil_scoped_acquire gil;
     Attributes attributes;
@@ -140,6 +147,9 @@ void bind_model(py::module_& module) {
       }))
       .def("settings", [](const Model& self) { return self.settings(); });
   module.def("synchronize", synchronize, WithoutGil());
+  module.def("whole_shape",
+             [](const at::Tensor& piece) { return at::IntArrayRef(parallel::place_of(piece).sizes).vec(); });
+  module.def("share_of", parallel::share_of);
 
   class_with_threads<FullyShardedDataParallel>(module, "Sharded")
       .def(py::init([](const Group& group, const Model& model, std::vector<Tensors> units, int shards) {

@@ -1,6 +1,7 @@
 // The two levels of data-parallel training, and what a training loop measures.
 
 #include "bindings.h"
+#include "parallel/caller.h"
 
 namespace lockstep::python {
 namespace {
@@ -47,7 +48,19 @@ void bind_step(py::module_& module) {
       .def("replay_status", &TrainStep::replay_status, py::return_value_policy::copy);
 }
 
+// PyTorch's backward() makes a RuntimeError of any C++ exception, but passes on one of Python's.
+void raise_in_python(std::exception_ptr error) {
+  const py::gil_scoped_acquire gil;
+  py::cpp_function([error = std::move(error)] { std::rethrow_exception(error); })();
+}
+
+bool has_loss_scaler() {
+  const py::gil_scoped_acquire gil;
+  return py::module_::import("lockstep._ddp").attr("has_loss_scaler")().cast<bool>();
+}
+
 void bind_ddp(py::module_& module) {
+  parallel::set_caller({raise_in_python, has_loss_scaler});
   using Ddp = DistributedDataParallel;
   class_with_threads<Ddp>(module, "DistributedDataParallel")
       .def(py::init([](const Group& group, const Model& model, size_t bucket_bytes, bool broadcast_buffers,

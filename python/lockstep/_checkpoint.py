@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -70,6 +71,15 @@ def _storable(name: str, value: object) -> Tensor | bytes | int | float:
             f"the value {name!r} must be a number, string or tensor, not {type(value).__name__}"
         )
     return value
+
+
+def _plain(state: Any) -> Any:
+    """Without NumPy's numbers, which a schedule may have made of a learning rate."""
+    if type(state) is dict:
+        return {key: _plain(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_plain, state))
+    return state.item() if isinstance(state, np.generic) else state
 
 
 class _Optimizer:
@@ -176,7 +186,7 @@ class Checkpointer:
             if not isinstance(old, Tensor):  # those were written in place
                 self.values[name] = new.decode() if isinstance(old, str) else type(old)(new)
         if self._objects:
-            states = torch.load(io.BytesIO(self._variables.get(_OBJECTS)), weights_only=True)
+            states = torch.load(io.BytesIO(self._variables.get(_OBJECTS)), "cpu", weights_only=True)
             for target, state in zip(self._objects, states, strict=True):
                 target.load_state_dict(state)
         return step
@@ -196,11 +206,11 @@ class Checkpointer:
     def _current_values(self) -> dict[str, Tensor | bytes | int | float]:
         values = {name: _storable(name, value) for name, value in self.values.items()}
         if self._objects:
-            torch.save([each.state_dict() for each in self._objects], packed := io.BytesIO())
+            torch.save([_plain(each.state_dict()) for each in self._objects], packed := io.BytesIO())
             values[_OBJECTS] = packed.getvalue()
             # Loading runs no code, so find out now what it would refuse.
             try:
-                torch.load(io.BytesIO(packed.getvalue()), weights_only=True)
+                torch.load(io.BytesIO(packed.getvalue()), "cpu", weights_only=True)
             except pickle.UnpicklingError as error:
                 raise _C.InputError(
                     "an object's state_dict() holds more than tensors and plain values"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,13 @@ from torch import nn
 
 from lockstep import _C, _model
 from lockstep._backend import AnyGroup, check_for_late_group, init
+
+
+def has_loss_scaler() -> bool:
+    """Asked only when a gradient has overflowed, so a search of all objects is cheap enough."""
+    return any(
+        issubclass(type(each), torch.amp.GradScaler) and each.is_enabled() for each in gc.get_objects()
+    )
 
 
 class DistributedDataParallel(nn.Module):
@@ -39,10 +47,14 @@ class DistributedDataParallel(nn.Module):
         _model.require_unwrapped(module)
         self.module = module
         self._check = check_for_late_group(process_group)
+        self._native: _C.DistributedDataParallel | None = None
+        self._unsynced: object = None
         _C.use_caching_allocator()
-        self._native: _C.DistributedDataParallel | None = _C.DistributedDataParallel(
+        view = _model.view(module)
+        _model.take_over(module, self)
+        self._native = _C.DistributedDataParallel(
             init(process_group),
-            _model.view(module),
+            view,
             int((bucket_cap_mb or 25) * 2**20),
             broadcast_buffers,
             check_finite,
@@ -63,6 +75,15 @@ class DistributedDataParallel(nn.Module):
         finally:
             del token
 
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """While this is set to False, gradients only accumulate, as within no_sync()."""
+        return self._unsynced is None
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, value: bool) -> None:
+        self._unsynced = None if value else self._reducer().no_sync()
+
     def join(self, update: Callable[[], object]) -> None:
         """Stands in for this rank until the others have run out of batches too. Every rank calls this.
 
@@ -75,10 +96,16 @@ class DistributedDataParallel(nn.Module):
         self._reducer().refresh()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_native": None, "_check": None}
+        return {**super().__getstate__(), "_native": None, "_unsynced": None, "_check": None}
+
+    def _let_go(self) -> None:
+        self._native = self._unsynced = None
 
     def _reducer(self) -> _C.DistributedDataParallel:
         if self._native is None:
-            raise _C.InputError("a copy of a DistributedDataParallel does not average: wrap its module again")
+            raise _C.InputError(
+                "this DistributedDataParallel does not average, as it is a copy or a later one has taken its "
+                "module: wrap the module again"
+            )
         self._check()
         return self._native

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from lockstep import _C, data
 from lockstep._backend import AnyGroup, check_for_late_group, init
@@ -32,6 +32,16 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
+def _rows_of(dataset: Any, indices: list[int]) -> list[Tensor] | None:
+    """A batch in one step, if the samples are rows of tensors."""
+    if type(dataset) is Subset:
+        return _rows_of(dataset.dataset, [dataset.indices[index] for index in indices])
+    if type(dataset) is not TensorDataset or any(each.layout != torch.strided for each in dataset.tensors):
+        return None
+    rows = torch.tensor(indices, dtype=torch.long)
+    return [each[rows].contiguous() for each in dataset.tensors]
+
+
 class _Batches(torch.utils.data.Dataset[Any]):
     """Whole batches of a Python data set, by their indices and the key of their random transforms."""
 
@@ -44,6 +54,8 @@ class _Batches(torch.utils.data.Dataset[Any]):
             torch.default_generator.manual_seed(key % 2**64)
             random.seed(key % 2**64)
             np.random.seed(key % 2**32)
+        if self.collate_fn is default_collate and (rows := _rows_of(self.dataset, indices)):
+            return rows
         at_once = getattr(self.dataset, "__getitems__", None)
         samples = at_once(indices) if at_once and indices else [self.dataset[index] for index in indices]
         return _collate(self.dataset, self.collate_fn, samples)
@@ -79,6 +91,9 @@ class Loader:
         num_workers: int = 0,
         collate_fn: Collate | None = None,
         pin_memory: bool = False,
+        worker_init_fn: Callable[[int], None] | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
         group: AnyGroup = None,
     ) -> None:
         if sum(choice is not None for choice in (sampler, weights, order)) > 1:
@@ -99,7 +114,14 @@ class Loader:
             source, world = source.reordered(self._own_samples, world.rank << 40), _C.Group.alone()
         self._native = _C.Loader(world, source, options)
         self._batches = _Batches(dataset, collate_fn or default_collate) if whole is None else None
-        self._workers, self._pin_memory = num_workers, pin_memory
+        self._workers = num_workers
+        self._load_ahead = functools.partial(
+            DataLoader,
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            worker_init_fn=worker_init_fn,
+            prefetch_factor=prefetch_factor,
+        )
         # Workers need the indices of the steps ahead, which must not count as consumed.
         self._source, self._ahead = source, _C.Sampler(world, len(source), options) if num_workers else None
 
@@ -122,13 +144,11 @@ class Loader:
             return
         ahead.seek(self._native.position())
         later = [self._source.batch(ahead.indices(step), ahead.key(step)) for step in range(ahead.steps())]
-        batches = DataLoader(
+        batches = self._load_ahead(
             self._batches,
             batch_size=None,
             sampler=itertools.chain(first, ((indices.tolist(), int(key)) for indices, key in later)),
-            num_workers=self._workers,
             collate_fn=_as_it_is,
-            pin_memory=self._pin_memory,
             generator=torch.Generator(),  # or it would draw from the training's random stream
         )
         for _, batch in zip(itertools.chain(first, requests), batches, strict=True):

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from lockstep import _C
@@ -15,6 +19,21 @@ M = TypeVar("M", bound=nn.Module)
 
 # The attribute that marks a sharded model and its parameters.
 _SHARDED = "_lockstep_sharded"
+
+
+class Wrapper(Protocol):
+    def _let_go(self) -> None: ...
+
+
+_wrappers: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Wrapper]] = weakref.WeakKeyDictionary()
+
+
+def take_over(model: nn.Module, wrapper: Wrapper) -> None:
+    """In `step = TrainStep(model, ...)`, the step before lives until the new one has been made."""
+    if (known := _wrappers.get(model)) and type(earlier := known()) is type(wrapper):
+        assert earlier is not None
+        earlier._let_go()
+    _wrappers[model] = weakref.ref(wrapper)
 
 
 def view(model: nn.Module, persistent_only: bool = False, also_watched: Sequence[nn.Module] = ()) -> _C.Model:
@@ -32,6 +51,19 @@ def call(model: nn.Module, inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def uncompiled() -> Any:
+    """A context for replay, which takes the place of torch.compile: it cannot record those kernels."""
+    if "torch._dynamo" not in sys.modules:  # importing it takes most of a second
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
+def communicates(model: nn.Module) -> bool:
+    """Whether every rank must run the forward pass, even one with no samples."""
+    is_synced = any(isinstance(each, nn.SyncBatchNorm) and each.training for each in model.modules())
+    return is_synced and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
 
 
 def count_samples(batch: Sequence[Tensor]) -> int:
@@ -53,6 +85,18 @@ def is_sharded(model: nn.Module) -> bool:
 
 def is_piece(parameter: Tensor) -> bool:
     return hasattr(parameter, _SHARDED)
+
+
+def follow_pieces(optimizer: torch.optim.Optimizer) -> None:
+    """Cuts down the state that one of PyTorch's optimizers has from before its model was sharded."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            if (
+                name != "step"
+                and isinstance(value, Tensor)
+                and list(value.shape) == _C.whole_shape(parameter)
+            ):
+                state[name] = _C.share_of(value, parameter).clone()
 
 
 def refuse_state_dict(*_: object) -> NoReturn:

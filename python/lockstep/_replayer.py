@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
 
-from lockstep import _C
+from lockstep import _C, _model
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -20,7 +20,8 @@ class Replayer(Generic[Arguments, Result]):
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         results = []
-        self._native.run(lambda: results.append(self._function(*args, **kwargs)))
+        with _model.uncompiled():
+            self._native.run(lambda: results.append(self._function(*args, **kwargs)))
         return results[-1]
 
     @property

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -14,6 +16,22 @@ from lockstep import _C, _model, optim
 from lockstep._backend import AnyGroup, check_for_late_group, init
 
 _PAIR = pytree.tree_structure((0, 0))
+# Their update of one element depends on others, which would be on other ranks.
+_NEED_WHOLE_PARAMETERS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+
+
+def _has_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def _updater_for(optimizer: torch.optim.Optimizer) -> _C.Optimizer:
+    """A fused update never calls step(), so it serves only where nothing has been added to that."""
+    if isinstance(optimizer, optim.Optimizer):
+        is_plain = inspect.unwrap(type(optimizer).step) is inspect.unwrap(optim.Optimizer.step)
+        if is_plain and not _has_hooks(optimizer):
+            return optimizer._native
+        optimizer.gather_state()
+    return _C.ForeignOptimizer(lambda: optimizer.step())  # a scheduler replaces the method
 
 
 class TrainStep:
@@ -40,31 +58,34 @@ class TrainStep:
         if shard not in ("none", "optimizer", "full"):
             raise _C.InputError(f'shard is {shard!r}, but must be "none", "optimizer" or "full"')
         _model.require_unwrapped(model)
+        if isinstance(optimizer, _NEED_WHOLE_PARAMETERS) and (shard == "full" or _model.is_sharded(model)):
+            raise _C.InputError(f"{type(optimizer).__name__} needs whole parameters: do not shard the model")
         options = _C.TrainStepOptions()
         options.shard_optimizer = shard != "none"
         options.replay, options.replay_check_every = replay, replay_check_every
         options.accumulate, options.max_grad_norm = accumulate, max_grad_norm
         options.broadcast_buffers, options.autocast = broadcast_buffers, autocast
         self._model, self._optimizer, self._loss_fn = model, optimizer, loss_fn
-        self._updater: _C.Optimizer = (
-            optimizer._native
-            if isinstance(optimizer, optim.Optimizer)
-            else _C.ForeignOptimizer(lambda: optimizer.step())  # a scheduler replaces the method
-        )
+        self._updater = _updater_for(optimizer)
         self._follow_optimizer()
         _C.use_caching_allocator()
         if shard == "full" and not _model.is_sharded(model):
             _model.shard(model, group=group)
+        if _model.is_sharded(model):
+            _model.follow_pieces(optimizer)
         # Replay runs the model's code whenever an attribute of one of these modules has a new value.
         self._clock = nn.Module()
         watched = [self._clock, loss_fn] if isinstance(loss_fn, nn.Module) else [self._clock]
         self._view = _model.view(model, also_watched=watched)
-        self._native = _C.TrainStep(init(group), self._view, self._updater, options)
+        self._own: _C.TrainStep | None = None
+        _model.take_over(model, self)
+        self._own = _C.TrainStep(init(group), self._view, self._updater, options)
         self._replay, self._check_group = replay, check_for_late_group(group)
         self._batch_spec: pytree.TreeSpec | None = None
         # How to put outputs together again, by their number of tensors, for calls that run no Python.
         self._rebuilders: dict[int, Callable[[list[Tensor]], Any]] = {}
         self._outputs: list[Tensor] = []
+        self._until_the_end = contextlib.ExitStack()  # of a call, whose backward pass may run the model too
 
     def __call__(self, inputs: Any, targets: Any = None, *, count: int | None = None) -> Tensor:
         """Returns this rank's loss. A tuple or dict of inputs gives the model's arguments.
@@ -77,9 +98,10 @@ class TrainStep:
             count = _model.count_samples(batch)
         self._outputs = []
         self._follow_optimizer()
-        loss, *self._outputs = self._native.run(
-            count, batch if is_whole else [], lambda: self._forward(inputs, targets)
-        )
+        with self._until_the_end:
+            loss, *self._outputs = self._native.run(
+                count, batch if is_whole else [], lambda: self._forward(inputs, targets)
+            )
         return loss
 
     @property
@@ -117,7 +139,20 @@ class TrainStep:
         self._follow_optimizer()
         self._native.join(follow)
 
+    @property
+    def _native(self) -> _C.TrainStep:
+        if self._own is None:
+            raise _C.InputError("a later TrainStep has taken this one's model: use one of them at a time")
+        return self._own
+
+    def _let_go(self) -> None:
+        if self._own is not None and self._own.accumulating():
+            raise _C.InputError("the model's earlier TrainStep has accumulated calls: flush() it first")
+        self._own = None
+
     def _follow_optimizer(self) -> None:
+        if isinstance(self._updater, _C.OwnOptimizer) and _has_hooks(self._optimizer):
+            raise _C.InputError("a fused update runs no hooks: register them before making the TrainStep")
         self._updater.follow(self._optimizer.param_groups)
         self._optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns
 
@@ -133,6 +168,8 @@ class TrainStep:
         return tensors, spec == self._batch_spec and len(tensors) == len(leaves)
 
     def _forward(self, inputs: Any, targets: Any) -> list[Tensor]:
+        if self._replay:
+            self._until_the_end.enter_context(_model.uncompiled())
         before = self._view.settings() if self._replay else None
         outputs = _model.call(self._model, inputs)
         loss = self._loss_fn(outputs, targets)

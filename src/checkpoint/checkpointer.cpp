@@ -5,6 +5,7 @@
 #include "lockstep/checkpointer.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <future>
 
@@ -160,6 +161,8 @@ class Checkpointer::Impl {
     if (saving_.valid()) saving_.get();
   }
 
+  const pid_t process = getpid();
+
  private:
   Contents read_latest(std::vector<std::pair<fs::path, std::string>>& damaged) const {
     for (const Entry& entry : list_checkpoints(path_)) {
@@ -214,7 +217,10 @@ Checkpointer::Checkpointer(const Group& group, const fs::path& folder, TrainingS
     : impl_(std::make_unique<Impl>(group, folder, std::move(state), options)) {}
 Checkpointer::Checkpointer(Checkpointer&&) noexcept = default;
 Checkpointer& Checkpointer::operator=(Checkpointer&&) noexcept = default;
-Checkpointer::~Checkpointer() = default;
+Checkpointer::~Checkpointer() {
+  // A forked process, such as a DataLoader's worker, has no thread to wait for.
+  if (impl_ && impl_->process != getpid()) std::ignore = impl_.release();
+}
 
 std::optional<int64_t> Checkpointer::resume() { return impl_->resume(); }
 void Checkpointer::save(int64_t step) { impl_->save(step); }

@@ -9,6 +9,7 @@
 
 #include "checkpoint/weights.h"
 #include "parallel/replica.h"
+#include "step/loss_scale.h"
 
 namespace lockstep::checkpoint {
 namespace {
@@ -221,6 +222,8 @@ Snapshot::Snapshot(const TrainingState& state, int64_t step, const Group& group)
                           {"epoch", at.epoch},
                           {"consumed", at.consumed}};
   }
+  if (const auto scale = step::LossScale::find(state.model))
+    manifest["loss_scale"] = {{"value", scale->value}, {"successes", scale->successes}};
   const auto add_row = [&](const std::string& name, const at::Tensor& row) {
     const int64_t length = row.numel();
     files[kRanksFile].push_back({name, {{group.size(), length}, {length, 1}, group.rank() * length}, row});
@@ -260,6 +263,10 @@ std::function<void()> plan_restore(const Contents& contents, TrainingState& stat
     const LoaderPosition position{std::stoull(loader.at("seed").get<std::string>()), loader.at("epoch"),
                                   loader.at("consumed")};
     steps.emplace_back([&state, position] { state.loader->seek(position); });
+  }
+  if (const auto stored = manifest.find("loss_scale"); stored != manifest.end()) {
+    const step::LossScale scale{stored->at("value"), stored->at("successes")};
+    steps.emplace_back([&state, scale] { *step::LossScale::of(state.model) = scale; });
   }
   plan_values(contents, state, steps);
   plan_ranks(contents, state, group, steps);

@@ -8,8 +8,10 @@
 #include <zlib.h>
 
 #include <charconv>
+#include <future>
 
 #include "lockstep/file_lock.h"
+#include "support/arithmetic.h"
 #include "support/atomic_file.h"
 
 namespace lockstep::checkpoint {
@@ -24,6 +26,8 @@ constexpr const char* kManifest = "manifest.json";
 constexpr const char* kPartial = ".partial";
 constexpr uint64_t kMostManifestBytes = 100'000'000;
 constexpr int kDeepestManifest = 32;
+// A piece stays in the cache between its reading and its checksum.
+constexpr uint64_t kPieceBytes = 256 << 10, kLeastStretch = 4 << 20, kMostReaders = 8;
 
 std::string name_of(int64_t step, int64_t repeat) {
   return fmt::format("{}{:09}{}", kPrefix, step, repeat > 1 ? fmt::format("-{}", repeat) : "");
@@ -34,18 +38,33 @@ uLong extend_crc(uLong crc, std::string_view bytes) {
 }
 
 // A failure to read says nothing about the content, so it is not damage.
-void read_pieces(const fs::path& path, const auto& take) {
+void read_pieces(const fs::path& path, uint64_t begin, uint64_t end, const auto& take) {
   const std::string action = "read " + path.string();
   const Descriptor file(checked(open(path.c_str(), O_RDONLY | O_CLOEXEC), action));
-  std::string piece(size_t{1} << 20, '\0');
-  while (const size_t count =
-             checked(TEMP_FAILURE_RETRY(read(file.get(), piece.data(), piece.size())), action))
+  std::string piece(std::min(kPieceBytes, end - begin), '\0');
+  while (const size_t count = checked(
+             TEMP_FAILURE_RETRY(pread(file.get(), piece.data(), std::min(kPieceBytes, end - begin), begin)),
+             action)) {
     take(std::string_view(piece.data(), count));
+    begin += count;
+  }
 }
 
+// A large file's stretches are read on a thread each.
 std::string crc_of(const fs::path& path) {
+  const uint64_t size = fs::file_size(path), stretch = std::max(kLeastStretch, divide_up(size, kMostReaders));
+  std::vector<std::future<uLong>> crcs;
+  for (uint64_t begin = 0; begin < size; begin += stretch) {
+    crcs.push_back(std::async(begin == 0 ? std::launch::deferred : std::launch::async, [&, begin] {
+      uLong crc = 0;
+      read_pieces(path, begin, std::min(begin + stretch, size),
+                  [&](std::string_view piece) { crc = extend_crc(crc, piece); });
+      return crc;
+    }));
+  }
   uLong crc = 0;
-  read_pieces(path, [&](std::string_view piece) { crc = extend_crc(crc, piece); });
+  for (size_t i = 0; i < crcs.size(); ++i)
+    crc = crc32_combine(crc, crcs[i].get(), std::min(stretch, size - i * stretch));
   return fmt::format("{:08x}", crc);
 }
 
@@ -60,9 +79,10 @@ uint64_t size_of(const fs::path& file) {
 }
 
 json read_manifest(const fs::path& checkpoint) {
-  if (size_of(checkpoint / kManifest) > kMostManifestBytes) throw Damage("its manifest is too large");
+  const uint64_t size = size_of(checkpoint / kManifest);
+  if (size > kMostManifestBytes) throw Damage("its manifest is too large");
   std::string text;
-  read_pieces(checkpoint / kManifest, [&](std::string_view piece) { text += piece; });
+  read_pieces(checkpoint / kManifest, 0, size, [&](std::string_view piece) { text += piece; });
   json manifest = json::parse(text, [](int depth, json::parse_event_t, const json&) {
     if (depth > kDeepestManifest) throw Damage("its manifest is nested too deeply");
     return true;

@@ -119,13 +119,12 @@ void set_state(stock::Optimizer& optimizer, const at::Tensor& parameter, const F
     for (const std::string& name : algorithm.moments) {
       if (fields.contains(name)) state.moments.push_back(fields.at(name));
     }
-    own->set_state(parameter, state);
-    // At once, so that no rank has the state of all parameters.
-    if (const auto* replica = parallel::Replica::of(parameter)) {
-      const parallel::Slot* slot = replica->slot_of(parameter);
-      if (slot != nullptr && slot->weight.defined())
-        optim::cut_state(*own, parameter, slot->weight, optim::slice_of(*slot, replica->group()));
-    }
+    const auto* replica = parallel::Replica::of(parameter);
+    const parallel::Slot* slot = replica != nullptr ? replica->slot_of(parameter) : nullptr;
+    if (slot == nullptr || !slot->weight.defined()) return own->set_state(parameter, state);
+    // Cut at once, so that no rank has the state of all parameters.
+    optim::store_state(*own, parameter, state, slot->weight.strides(),
+                       optim::slice_of(*slot, replica->group()));
     return;
   }
   const Members members = algorithm.members(optimizer.state()[parameter.unsafeGetTensorImpl()]);

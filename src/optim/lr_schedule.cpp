@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "lockstep/error.h"
+#include "optim/update.h"
 
 namespace lockstep::optim {
 namespace {
@@ -23,6 +23,12 @@ double along_cosine(double start, double end, double part) {
 
 LambdaLR::LambdaLR(torch::optim::Optimizer& optimizer, Schedule schedule, int64_t steps_taken)
     : LRScheduler(optimizer), schedule_(std::move(schedule)), initial_(get_current_lrs()) {
+  if (auto* own = dynamic_cast<Optimizer*>(&optimizer)) {
+    // An optimizer that has been loaded has the rates that the schedule had got to.
+    std::vector<double>& known = initial_rates(*own);
+    if (steps_taken > 0 && known.size() == initial_.size()) initial_ = known;
+    known = initial_;
+  }
   step_count_ = steps_taken;
   step();  // sets the rates for step_count_, and then counts
 }

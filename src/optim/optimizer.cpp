@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 #include <torch/serialize/archive.h>
 
-#include "kernels/update_rule.h"
 #include "optim/update.h"
 #include "parallel/buckets.h"
 
@@ -10,25 +9,19 @@ namespace {
 
 constexpr int64_t kArchiveVersion = 1;
 
-// `tensor` itself if it has these strides, and else a copy that does.
-at::Tensor with_strides(const at::Tensor& tensor, at::IntArrayRef strides) {
-  if (tensor.strides() == strides) return tensor;
-  return tensor.new_empty_strided(tensor.sizes(), strides).copy_(tensor);
-}
-
-void check_fit(const at::Tensor& parameter, const ParameterState& state) {
-  if (state.step < 0 || state.moments.size() > kernels::kMaxMoments) {
-    throw InputError(fmt::format("an optimizer's state cannot have {} moments after {} steps",
-                                 state.moments.size(), state.step));
-  }
-  for (const at::Tensor& moment : state.moments) {
-    if (moment.sizes() == parameter.sizes()) continue;
-    throw InputError(c10::str("optimizer state of shape ", moment.sizes(),
-                              " does not fit a parameter of shape ", parameter.sizes()));
-  }
-}
+// It lies among the states of the parameters, under an address that none of them has.
+struct InitialRates : torch::optim::OptimizerCloneableParamState<InitialRates> {
+  static inline char key = 0;
+  std::vector<double> rates;
+};
 
 }  // namespace
+
+std::vector<double>& initial_rates(Optimizer& optimizer) {
+  auto& state = optimizer.state()[&InitialRates::key];
+  if (!state) state = std::make_unique<InitialRates>();
+  return static_cast<InitialRates&>(*state).rates;
+}
 
 Optimizer::Optimizer(std::vector<at::Tensor> parameters, const GroupOptions::Value& defaults)
     : torch::optim::Optimizer(std::move(parameters), std::make_unique<GroupOptions>(defaults)) {}
@@ -66,25 +59,19 @@ ParameterState Optimizer::state_of(const at::Tensor& parameter) const {
   if (state == nullptr) return {};
   ParameterState whole{.step = state->step};
   for (const at::Tensor& moment : state->moments) {
-    const at::Tensor flat = moment.new_zeros({parameter.numel()});
-    flat.narrow(0, state->begin, state->size).copy_(moment);
-    if (state->shared_with) state->shared_with->all_reduce(flat.view(at::kByte), ReduceOp::BitOr);
-    whole.moments.push_back(flat.as_strided(parameter.sizes(), state->strides).to(moment_options(parameter)));
+    const at::Tensor flat =
+        state->shared_with ? moment.new_zeros({c10::multiply_integers(state->sizes)}) : moment.clone();
+    if (state->shared_with) {
+      flat.narrow(0, state->begin, state->size).copy_(moment);
+      state->shared_with->all_reduce(flat.view(at::kByte), ReduceOp::BitOr);
+    }
+    whole.moments.push_back(flat.as_strided(state->sizes, state->strides).to(moment_options(parameter)));
   }
   return whole;
 }
 
 void Optimizer::set_state(const at::Tensor& parameter, const ParameterState& state) {
-  check_fit(parameter, state);
-  auto whole = std::make_unique<SliceState>();
-  whole->step = state.step;
-  whole->size = parameter.numel();
-  whole->strides = parallel::dense_strides(parameter);
-  for (const at::Tensor& moment : state.moments) {
-    whole->moments.push_back(at::empty({whole->size}, moment_options(parameter)));
-    whole->moments.back().as_strided(parameter.sizes(), whole->strides).copy_(moment.detach());
-  }
-  state_[parameter.unsafeGetTensorImpl()] = std::move(whole);
+  store_state(*this, parameter, state, parallel::dense_strides(parameter), {.size = parameter.numel()});
 }
 
 void Optimizer::gather_state() {
@@ -107,6 +94,8 @@ void Optimizer::save(torch::serialize::OutputArchive& archive) const {
   }
   archive.write("lockstep_version", c10::IValue(kArchiveVersion));
   archive.write("lr", c10::IValue(rates));
+  if (const auto initial = state_.find(&InitialRates::key); initial != state_.end())
+    archive.write("initial_lr", c10::IValue(static_cast<InitialRates&>(*initial->second).rates));
   archive.write("steps", c10::IValue(steps));
   archive.write("moments", c10::IValue(moments));
 }
@@ -127,14 +116,17 @@ void Optimizer::load(torch::serialize::InputArchive& archive) {
                                  param_groups().size()));
   }
   std::vector<ParameterState> states;
+  states.reserve(members.size());
   for (size_t i = 0; i < members.size(); ++i) {
-    states.push_back({steps.toListRef()[i].toInt(), moments.toListRef().at(i).toTensorVector()});
-    check_fit(members[i].parameter, states.back());
+    states.push_back(fitted(members[i].parameter,
+                            {steps.toListRef()[i].toInt(), moments.toListRef().at(i).toTensorVector()}));
   }
   for (size_t i = 0; i < members.size(); ++i) set_state(members[i].parameter, states[i]);
   for (size_t i = 0; i < param_groups().size(); ++i) {
     param_groups()[i].options().set_lr(rates.toListRef()[i].toDouble());
   }
+  if (c10::IValue initial; archive.try_read("initial_lr", initial))
+    initial_rates(*this) = initial.toDoubleVector();
 }
 
 }  // namespace lockstep::optim

@@ -9,6 +9,7 @@
 
 #include "device/accelerator.h"
 #include "kernels/update.h"
+#include "parallel/piece.h"
 
 namespace lockstep::optim {
 namespace {
@@ -17,6 +18,8 @@ using kernels::Method;
 
 // Fewer elements than this are done before another thread has woken.
 constexpr int64_t kGrain = 1 << 16;
+// A schedule that ends at 0, such as PyTorch's LinearLR, may miss it by this much.
+constexpr double kRoundingOfZero = 1e-12;
 
 void require(bool holds, const char* option, double value, const char* range) {
   if (!holds || !std::isfinite(value)) {
@@ -42,7 +45,7 @@ void check(const auto& adam) {
 void check_any(const GroupOptions::Value& value) {
   std::visit(
       [](const auto& options) {
-        require(options.lr >= 0, "lr", options.lr, "0 or more");
+        require(options.lr >= -kRoundingOfZero, "lr", options.lr, "0 or more");
         require(options.weight_decay >= 0, "weight_decay", options.weight_decay, "0 or more");
         check(options);
       },
@@ -100,6 +103,20 @@ void run_on_all_threads(const kernels::Update& job, int64_t count) {
       kGrain);
 }
 
+// The state for a slice of `weights`. Whole state is cut down to it.
+SliceState& cut_state(Optimizer& optimizer, const at::Tensor& parameter, const at::Tensor& weights,
+                      const Slice& slice) {
+  SliceState* state = find_state(optimizer, parameter);
+  if (state != nullptr && state->begin == slice.begin && state->size == slice.size &&
+      weights.sizes() == at::IntArrayRef(state->sizes) &&
+      weights.strides() == at::IntArrayRef(state->strides) &&
+      state->shared_with.has_value() == (slice.shared_with != nullptr)) {
+    return *state;
+  }
+  require_whole(state);
+  return store_state(optimizer, parameter, optimizer.state_of(parameter), weights.strides(), slice);
+}
+
 }  // namespace
 
 GroupOptions::GroupOptions(const Value& options) : value(options) { check_any(value); }
@@ -115,6 +132,30 @@ void GroupOptions::set_lr(double lr) {
 SliceState* find_state(const Optimizer& optimizer, const at::Tensor& parameter) {
   const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
   return found == optimizer.state().end() ? nullptr : dynamic_cast<SliceState*>(found->second.get());
+}
+
+ParameterState fitted(const at::Tensor& parameter, ParameterState state) {
+  if (state.step < 0 || state.moments.size() > kernels::kMaxMoments) {
+    throw InputError(fmt::format("an optimizer's state cannot have {} moments after {} steps",
+                                 state.moments.size(), state.step));
+  }
+  for (at::Tensor& moment : state.moments) {
+    if (moment.sizes() == parameter.sizes()) continue;
+    if (moment.sizes() != at::IntArrayRef(parallel::place_of(parameter).sizes)) {
+      throw InputError(c10::str("optimizer state of shape ", moment.sizes(),
+                                " does not fit a parameter of shape ", parameter.sizes()));
+    }
+    moment = parallel::share_of(moment, parameter);
+  }
+  return state;
+}
+
+void follow_pieces(Optimizer& optimizer) {
+  for (const Member& member : members_of(optimizer)) {
+    const SliceState* state = find_state(optimizer, member.parameter);
+    if (state != nullptr && member.parameter.sizes() != at::IntArrayRef(state->sizes))
+      optimizer.set_state(member.parameter, optimizer.state_of(member.parameter));
+  }
 }
 
 void require_whole(const SliceState* state) {
@@ -167,29 +208,22 @@ Slice slice_of(const parallel::Slot& slot, const Group& group) {
           .shared_with = group.size() > 1 ? &group : nullptr};
 }
 
-SliceState& cut_state(Optimizer& optimizer, const at::Tensor& parameter, const at::Tensor& weights,
-                      const Slice& slice) {
-  SliceState* state = find_state(optimizer, parameter);
-  if (state != nullptr && state->begin == slice.begin && state->size == slice.size &&
-      weights.strides() == at::IntArrayRef(state->strides) &&
-      state->shared_with.has_value() == (slice.shared_with != nullptr)) {
-    return *state;
+SliceState& store_state(Optimizer& optimizer, const at::Tensor& parameter, const ParameterState& whole,
+                        at::IntArrayRef strides, const Slice& slice) {
+  auto state = std::make_unique<SliceState>();
+  state->parameter = parameter;
+  state->step = whole.step;
+  state->begin = slice.begin;
+  state->size = slice.size;
+  state->sizes = at::DimVector(parameter.sizes());
+  state->strides = at::DimVector(strides);
+  if (slice.shared_with != nullptr) state->shared_with = *slice.shared_with;
+  for (const at::Tensor& moment : fitted(parameter, whole).moments) {
+    const at::Tensor range =
+        parallel::memory_of(with_strides(moment, strides)).narrow(0, slice.begin, slice.size);
+    state->moments.push_back(range.to(moment_options(parameter), /*non_blocking=*/false, /*copy=*/true));
   }
-  require_whole(state);
-  const ParameterState whole = optimizer.state_of(parameter);
-  auto cut = std::make_unique<SliceState>();
-  cut->step = whole.step;
-  cut->begin = slice.begin;
-  cut->size = slice.size;
-  cut->strides = at::DimVector(weights.strides());
-  if (slice.shared_with != nullptr) cut->shared_with = *slice.shared_with;
-  for (const at::Tensor& moment : whole.moments) {
-    const at::Tensor ordered = moment.new_empty_strided(weights.sizes(), weights.strides()).copy_(moment);
-    cut->moments.push_back(ordered.as_strided({slice.size}, {1}, slice.begin).clone());
-  }
-  state = cut.get();
-  optimizer.state()[parameter.unsafeGetTensorImpl()] = std::move(cut);
-  return *state;
+  return static_cast<SliceState&>(*(optimizer.state()[parameter.unsafeGetTensorImpl()] = std::move(state)));
 }
 
 void GpuUpdates::launch() {
@@ -228,6 +262,11 @@ void update(Optimizer& optimizer, const Member& member, const at::Tensor& weight
                                  job.dtype});
   }
   member.parameter.unsafeGetTensorImpl()->bump_version();
+}
+
+at::Tensor with_strides(const at::Tensor& tensor, at::IntArrayRef strides) {
+  if (tensor.strides() == strides) return tensor;
+  return tensor.new_empty_strided(tensor.sizes(), strides).copy_(tensor);
 }
 
 at::TensorOptions moment_options(const at::Tensor& parameter) {

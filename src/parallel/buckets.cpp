@@ -39,10 +39,21 @@ void Slot::expose(bool used) const {
   if (parameter.defined()) parameter.mutable_grad() = used ? gradient : at::Tensor();
 }
 
+// The parameter keeps a storage to itself, and only the memory of that moves. So views from before go on
+// seeing its values, and what saves or copies a storage takes no other parameter with it.
 void Slot::hold_weight() const {
-  if (!weight.defined() || same_view(parameter, weight)) return;
-  weight.copy_(parameter.detach().clone());
-  parameter.set_data(weight);
+  if (!weight.defined()) return;
+  const bool is_alike = parameter.strides() == weight.strides();
+  if (is_alike && parameter.const_data_ptr() == weight.const_data_ptr()) return;
+  // A storage that cannot be resized has lent or borrowed its memory.
+  if (!is_alike || !parameter.storage().resizable() || parameter.storage().nbytes() != weight.nbytes())
+    parameter.set_data(at::empty_like(weight).copy_(parameter.detach()));
+  weight.copy_(parameter.detach());
+  c10::StorageImpl& storage = *parameter.storage().unsafeGetStorageImpl();
+  storage.set_data_ptr_noswap({weight.data_ptr(), new at::Tensor(weight),
+                               [](void* held) { delete static_cast<at::Tensor*>(held); }, weight.device()});
+  storage.set_resizable(false);
+  storage.set_allocator(nullptr);
 }
 
 void Buckets::add(const NamedTensors& parameters) {

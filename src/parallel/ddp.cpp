@@ -9,22 +9,38 @@
 
 #include <mutex>
 
+#include "parallel/caller.h"
 #include "parallel/piece.h"
 #include "parallel/replica.h"
 #include "parallel/roll_call.h"
 #include "parallel/stranger_watch.h"
 
 namespace lockstep {
+namespace {
+
+parallel::Caller caller;
+
+void in_backward(const auto& body) {
+  try {
+    body();
+  } catch (const Error&) {
+    caller.raise(std::current_exception());
+  }
+}
+
+}  // namespace
+
+void parallel::set_caller(const Caller& other) { caller = other; }
 
 class DistributedDataParallel::Reducer {
  public:
   Reducer(const Group& group, const Model& model, const DDPOptions& options)
       : replica(group, model, {.bytes = options.bucket_bytes},
-                [this](const at::Tensor& parameter) { on_gradient(parameter); }),
+                [this](const at::Tensor& parameter) { in_backward([&] { on_gradient(parameter); }); }),
         options_(options),
         overlap_(options.overlap.value_or(group.host_count() > 1 || replica.buckets().has_gpu())),
         roll_call_(group),
-        watch_([this] { replica.refuse_strangers(); }) {}
+        watch_([this] { in_backward([&] { replica.refuse_strangers(); }); }) {}
 
   void join(const std::function<void()>& update) {
     replica.require_joinable();
@@ -82,7 +98,8 @@ class DistributedDataParallel::Reducer {
     // The engine destroys the callback without calling it if the pass fails.
     auto token = std::make_shared<int>();
     pass_ = token;
-    torch::autograd::Engine::get_default_engine().queue_callback([this, token] { end_pass(); });
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [this, token] { in_backward([&] { end_pass(); }); });
   }
 
   Work start(const std::function<void()>& collectives, at::Device device = at::kCPU) const {
@@ -131,7 +148,8 @@ class DistributedDataParallel::Reducer {
     group().all_reduce(census);
     std::vector<at::Tensor> flats;
     for (const parallel::Bucket& bucket : buckets()) flats.push_back(bucket.gradients);
-    const bool is_suspect = options_.check_finite && !std::isfinite(parallel::sum_of_squares(flats));
+    const bool is_suspect =
+        options_.check_finite && !std::isfinite(parallel::sum_of_squares(flats)) && !caller.has_loss_scaler();
     for (const parallel::Slot* slot : slots) {
       slot->expose(users[slot->index] > 0);
       if (is_suspect && !std::isfinite(parallel::sum_of_squares(slot->gradient))) {

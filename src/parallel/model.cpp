@@ -7,6 +7,7 @@
 #include "lockstep/agreement.h"
 #include "lockstep/fsdp.h"
 #include "lockstep/sync_batch_norm.h"
+#include "parallel/caller.h"
 #include "parallel/division.h"
 #include "parallel/piece.h"
 #include "parallel/replica.h"
@@ -96,7 +97,7 @@ void Model::in_eval_mode(const std::function<void()>& body) const {
 bool Model::communicates() const {
   return std::ranges::any_of(modules(), [](const Module* part) {
     const auto* norm = dynamic_cast<const SyncBatchNormImpl*>(part);
-    return norm != nullptr && norm->communicates();
+    return norm != nullptr ? norm->communicates() : part->as<parallel::CollectiveModule>() != nullptr;
   });
 }
 

@@ -2,61 +2,19 @@
 
 #include <ATen/ATen.h>
 
-#include <mutex>
-
 #include "lockstep/agreement.h"
 #include "lockstep/fsdp.h"
 #include "parallel/buckets.h"
 #include "parallel/holder.h"
+#include "parallel/tensor_notes.h"
 
 namespace lockstep::parallel {
-namespace {
-
-// Pieces by tensor. A tensor has no place of its own that outlasts set_data() and a user's hooks.
-class Register {
- public:
-  static Register& instance() {
-    static auto* only = new Register;  // never destroyed, like the tensors that may outlive it
-    return *only;
-  }
-
-  const Piece* find(const at::Tensor& tensor) {
-    const std::lock_guard lock(mutex_);
-    const auto found = entries_.find(tensor.unsafeGetTensorImpl());
-    return found == entries_.end() ? nullptr : &found->second.piece;
-  }
-
-  void set(const at::Tensor& tensor, const Piece& piece) {
-    const std::lock_guard lock(mutex_);
-    if (entries_.size() > 2 * alive_) {
-      std::erase_if(entries_, [](const auto& item) { return item.second.tensor.expired(); });
-      alive_ = entries_.size();
-    }
-    entries_.insert_or_assign(tensor.unsafeGetTensorImpl(),
-                              Entry{WeakTensor(tensor.getIntrusivePtr()), piece});
-  }
-
- private:
-  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
-  struct Entry {
-    // Keeps another tensor from having its address.
-    WeakTensor tensor;
-    Piece piece;
-  };
-
-  std::mutex mutex_;
-  std::unordered_map<const void*, Entry> entries_;
-  size_t alive_ = 0;
-};
-
-}  // namespace
 
 at::Tensor Piece::whole_in(const at::Tensor& memory, int64_t offset) const {
   return memory.as_strided(sizes, strides, memory.storage_offset() + offset);
 }
 
-const Piece* piece_of(const at::Tensor& tensor) { return Register::instance().find(tensor); }
+const Piece* piece_of(const at::Tensor& tensor) { return TensorNotes<Piece>::find(tensor); }
 
 Piece place_of(const at::Tensor& tensor) {
   const Piece* piece = piece_of(tensor);
@@ -66,7 +24,7 @@ Piece place_of(const at::Tensor& tensor) {
 void cut(const at::Tensor& tensor, const Piece& piece, const at::Tensor& values) {
   tensor.mutable_grad().reset();
   tensor.set_data(values);
-  Register::instance().set(tensor, piece);
+  TensorNotes<Piece>::set(tensor, piece);
 }
 
 at::Tensor memory_of(const at::Tensor& tensor) {

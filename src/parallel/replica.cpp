@@ -32,19 +32,14 @@ InputError changed(const std::string& name) {
                   name)};
 }
 
-// Converting a parameter gives it a new accumulator, without our hook. This hook is on the tensor, and stays.
-struct ConversionGuard : autograd::FunctionPreHook {
-  ConversionGuard(std::string name, at::Tensor parameter)
-      : name(std::move(name)), parameter(std::move(parameter)), accumulator(current()) {}
+// This one is on the tensor itself, and runs just before its accumulator does.
+struct TensorHook : autograd::FunctionPreHook {
+  explicit TensorHook(std::function<void()> call) : call(std::move(call)) {}
   autograd::variable_list operator()(const autograd::variable_list& gradients) override {
-    if (current() != accumulator) throw converted(name);
+    call();
     return gradients;
   }
-  const autograd::Node* current() const { return autograd::impl::try_get_grad_accumulator(parameter).get(); }
-
-  std::string name;
-  at::Tensor parameter;
-  const autograd::Node* accumulator;
+  std::function<void()> call;
 };
 
 }  // namespace
@@ -53,36 +48,50 @@ struct ConversionGuard : autograd::FunctionPreHook {
 class Replica::Tracked {
  public:
   Tracked(const std::string& name, const at::Tensor& parameter, const Replica& owner)
-      : parameter_(parameter) {
+      : parameter_(parameter), owner_(owner) {
     if (!parameter.is_floating_point() && !parameter.is_complex()) return;
-    const bool trainable = parameter.requires_grad();
-    accumulator_ = autograd::impl::grad_accumulator(parameter.set_requires_grad(true));
-    parameter.set_requires_grad(trainable);
-    if (of(parameter) != nullptr) {
+    autograd::impl::materialize_autograd_meta(parameter);
+    if (std::ranges::any_of(autograd::impl::hooks(parameter), is_own)) {
       throw InputError(
           fmt::format("parameter {} belongs to another DistributedDataParallel or TrainStep: use "
                       "one of them at a time",
                       name));
     }
-    key_ = accumulator_->add_post_hook(
-        std::make_unique<Hook>(&owner, [&owner, parameter] { owner.listener_(parameter); }));
+    const bool trainable = parameter.requires_grad();
+    parameter.set_requires_grad(true);
+    hook_accumulator();
+    parameter.set_requires_grad(trainable);
     // add_hook() would refuse a parameter that has a hook of the user's.
-    autograd::impl::hooks(parameter).push_back(std::make_unique<ConversionGuard>(name, parameter));
+    autograd::impl::hooks(parameter).push_back(std::make_unique<TensorHook>([this] { hook_accumulator(); }));
   }
   Tracked(const Tracked&) = delete;
   Tracked& operator=(const Tracked&) = delete;
   ~Tracked() {
     if (!accumulator_) return;
     accumulator_->del_post_hook(key_);
-    std::erase_if(autograd::impl::hooks(parameter_),
-                  [](const auto& hook) { return dynamic_cast<ConversionGuard*>(hook.get()) != nullptr; });
+    std::erase_if(autograd::impl::hooks(parameter_), is_own);
     if (slot != nullptr) slot->parameter = at::Tensor();
   }
 
   Slot* slot = nullptr;
 
  private:
+  static bool is_own(const std::unique_ptr<autograd::FunctionPreHook>& hook) {
+    return dynamic_cast<TensorHook*>(hook.get()) != nullptr;
+  }
+
+  // torch::load and conversions give a parameter a new accumulator.
+  void hook_accumulator() {
+    auto current = autograd::impl::grad_accumulator(parameter_);
+    if (!current || current == accumulator_) return;
+    if (accumulator_) accumulator_->del_post_hook(key_);
+    accumulator_ = std::move(current);
+    key_ = accumulator_->add_post_hook(
+        std::make_unique<Hook>(&owner_, [this] { owner_.listener_(parameter_); }));
+  }
+
   at::Tensor parameter_;
+  const Replica& owner_;
   decltype(autograd::impl::grad_accumulator({})) accumulator_;
   uintptr_t key_ = 0;
 };

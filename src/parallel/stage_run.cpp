@@ -8,7 +8,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/agreement.h"
-#include "lockstep/autocast.h"
+#include "parallel/forward_autocast.h"
 #include "replay/pause.h"
 
 namespace lockstep::parallel {
@@ -146,8 +146,7 @@ class StageRun {
     MicroBatch& micro = micro_[index];
     if (stage_ > 0) micro.received = link_.receive(stage_ - 1, index);
     division_.pass([&] {
-      std::optional<Autocast> autocast;
-      if (autocast_) autocast.emplace(autocast_);
+      const ForwardAutocast autocast(autocast_);
       // A copy, as the first part may work in place, which autograd allows on no leaf.
       micro.root = division_.forward(stage_ == 0 ? micro.inputs : micro.received.clone());
       if (!is_last_) return;
@@ -171,6 +170,7 @@ class StageRun {
       gradient = link_.receive(stage_ + 1, index);
     }
     division_.pass([&] {
+      const Autocast off(std::nullopt);
       if (gradient.defined()) division_.backward(root, gradient);
     });
     if (received.defined() && received.requires_grad()) link_.send(received.grad(), stage_ - 1, index);

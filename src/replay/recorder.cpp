@@ -196,7 +196,11 @@ void Recorder::make_way_for(const c10::OperatorHandle& op, c10::ArrayRef<c10::IV
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (events_.irreversible || !schema.is_mutable({c10::SchemaArgType::input, i})) continue;
     for_each_operand(arguments[i], [&](const at::Tensor& tensor) {
-      earlier_values_.emplace_back(tensor.alias(), tensor.clone());
+      if (!tensor.key_set().has(c10::DispatchKey::Python)) {
+        earlier_values_.emplace_back(tensor.alias(), tensor.clone());
+      } else if (!tensor.has_storage() || !tensor.storage().device().is_meta()) {
+        events_.irreversible = true;  // only its class can copy it. A fake tensor has nothing to lose
+      }
     });
   }
 }

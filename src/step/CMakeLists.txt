@@ -1,1 +1,1 @@
-target_sources(lockstep PRIVATE metrics.cpp passes.cpp sharded_update.cpp stages.cpp train_step.cpp)
+target_sources(lockstep PRIVATE loss_scale.cpp metrics.cpp passes.cpp sharded_update.cpp stages.cpp train_step.cpp)

@@ -1,32 +1,28 @@
 #pragma once
 
+#include <memory>
+
+#include "lockstep/model.h"
+
 namespace lockstep::step {
 
 /// The factor that keeps small gradients within the range of float16. It moves as PyTorch's GradScaler does,
-/// and alike on all ranks.
-class LossScale {
- public:
-  explicit LossScale(bool is_needed) : is_needed_(is_needed), value_(is_needed ? 65536 : 1) {}
+/// and alike on all ranks. It belongs to the model, so that a checkpoint finds it, and may restore it before
+/// or after the TrainStep is made.
+struct LossScale {
+  /// Null if the model has none.
+  static std::shared_ptr<LossScale> find(const Model& model);
+  /// Gives the model one if it has none.
+  static std::shared_ptr<LossScale> of(const Model& model);
 
-  double value() const { return value_; }
+  void note_success();
+  /// For a gradient that is not finite. False if the scale cannot be the cause. Gradients are sums over
+  /// `samples`, so they are scaled by that number too.
+  bool try_to_lower(double samples);
 
-  void note_success() {
-    if (is_needed_ && ++successes_ % kGrowthInterval == 0) value_ *= 2;
-  }
-
-  /// For a gradient that is not finite. False if the scale cannot be the cause.
-  bool try_to_lower() {
-    if (value_ <= 1) return false;
-    value_ /= 2, successes_ = 0;
-    return true;
-  }
-
- private:
-  static constexpr int kGrowthInterval = 2000;
-
-  bool is_needed_;
-  double value_;
-  int successes_ = 0;
+  double value = 65536;
+  /// Since the value last changed.
+  int successes = 0;
 };
 
 }  // namespace lockstep::step

@@ -15,14 +15,15 @@ void Meter::add(const at::Tensor& loss, const at::Tensor& outputs, const at::Ten
   sums_[kSamples] += count;
   const bool has_labels = targets.scalar_type() == at::kLong && outputs.dim() == targets.dim() + 1 &&
                           outputs.size(1) >= 2 && outputs.sizes().slice(2) == targets.sizes().slice(1);
-  const at::Tensor none = loss.new_zeros({}, at::kDouble);
-  // In the order of Sum. PyTorch's ignore_index is negative.
-  const std::array terms = {none, loss.detach().reshape({}).to(at::kDouble) * count,
-                            has_labels ? targets.ge(0).sum(at::kDouble) : none,
-                            has_labels ? outputs.argmax(1).eq(targets).sum(at::kDouble) : none};
-  if (!loss.is_cpu())
-    return void(on_gpu_ = on_gpu_.defined() ? on_gpu_ + at::stack(terms) : at::stack(terms));
-  for (size_t i = 0; i < terms.size(); ++i) sums_[i] += terms[i].item<double>();
+  const auto add = [&](Sum sum, const at::Tensor& term, double weight = 1) {
+    if (term.is_cpu()) return void(sums_[sum] += term.item<double>() * weight);
+    if (!on_gpu_.defined()) on_gpu_ = term.new_zeros({std::ssize(sums_)}, at::kDouble);
+    on_gpu_ = on_gpu_.select_scatter(on_gpu_[sum].add(term.detach().reshape({}), weight), 0, sum);
+  };
+  add(kLoss, loss, count);
+  if (!has_labels) return;
+  add(kLabels, targets.ge(0).count_nonzero());  // PyTorch's ignore_index is negative
+  add(kCorrect, outputs.argmax(1).eq(targets).count_nonzero());
 }
 
 at::Tensor Meter::sums() {

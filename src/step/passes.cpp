@@ -4,7 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "device/streams.h"
-#include "lockstep/autocast.h"
+#include "parallel/forward_autocast.h"
 
 namespace lockstep::step {
 namespace {
@@ -29,8 +29,8 @@ std::vector<int64_t> facts_about(const parallel::Replica& replica) {
 
 }  // namespace
 
-Passes::Passes(const TrainStepOptions& options)
-    : loss_scale(options.autocast == at::kHalf),
+Passes::Passes(const Model& model, const TrainStepOptions& options)
+    : loss_scale(options.autocast == at::kHalf ? LossScale::of(model) : nullptr),
       autocast_(options.autocast),
       replay_(options.replay),
       check_every_(options.replay_check_every) {}
@@ -94,20 +94,21 @@ void Passes::set_count(int64_t count, const Model& model) {
     seed_ = at::zeros(
         {}, at::dtype(at::kDouble).device(parameters.empty() ? at::kCPU : parameters.back().second.device()));
   }
-  const double value = static_cast<double>(count) * loss_scale.value();
+  const double value = static_cast<double>(count) * scale();
   if (std::exchange(seed_value_, value) != value) seed_.fill_(value);
 }
 
 Passes::Results Passes::run_code(const Forward& forward, const parallel::Division* division) {
   reached_backward_ = false;
   const at::AutoGradMode with_grad(true);
-  Results results = autocast_ ? (Autocast(autocast_), forward()) : forward();
+  Results results = (parallel::ForwardAutocast(autocast_), forward());
   if (results.empty() || !results[0].defined()) throw InputError("the step's function gave no loss");
   const at::Tensor& loss = results[0];
   parallel::require_one_number(loss);
   in_backward_ = reached_backward_ = true;
   const auto leave = c10::make_scope_exit([&] { in_backward_ = false; });
   const at::Tensor seed = seed_.to(loss.options()).expand(loss.sizes());
+  const Autocast off(std::nullopt);
   division != nullptr ? division->backward(loss, seed) : loss.backward(seed);
   for (at::Tensor& result : results) result = result.defined() ? result.detach() : result;
   return results;

@@ -18,7 +18,7 @@ class Passes {
   using Results = std::vector<at::Tensor>;
   using Forward = std::function<Results()>;
 
-  explicit Passes(const TrainStepOptions& options);
+  Passes(const Model& model, const TrainStepOptions& options);
 
   /// `batch` is all that `forward` takes apart from the model, or empty if that is not known.
   Results run(const parallel::Replica& replica, int64_t count, const Forward& forward,
@@ -37,8 +37,11 @@ class Passes {
   bool reached_backward() const { return reached_backward_; }
   const ReplayStatus& replay_status() const { return player_.status(); }
 
-  /// Multiplies the gradients.
-  LossScale loss_scale;
+  /// What the gradients have been multiplied by.
+  double scale() const { return loss_scale ? loss_scale->value : 1; }
+
+  /// Null but under float16.
+  const std::shared_ptr<LossScale> loss_scale;
 
  private:
   Results run_code(const Forward& forward, const parallel::Division* division = nullptr);

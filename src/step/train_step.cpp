@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
+#include "lockstep/autocast.h"
 #include "step/passes.h"
 #include "step/sharded_update.h"
 #include "step/stages.h"
@@ -64,7 +65,7 @@ class TrainStep::Impl {
 
   Impl(const Group& group, const Model& model, torch::optim::Optimizer& optimizer, Loss loss,
        const TrainStepOptions& options)
-      : passes(options),
+      : passes(model, options),
         options_(validated(options)),
         optimizer_(optimizer),
         own_(dynamic_cast<optim::Optimizer*>(&optimizer)),
@@ -75,8 +76,10 @@ class TrainStep::Impl {
         holder_(hold(group)) {
     if (is_pipeline() && options.autocast == at::kHalf)
       throw InputError("a pipeline cannot scale its loss: use bfloat16");
-    if (own_ != nullptr) own_->gather_state();  // an earlier TrainStep may have cut it differently
     check_optimizer();
+    if (own_ == nullptr) return;
+    own_->gather_state();  // an earlier TrainStep may have cut it differently
+    optim::follow_pieces(*own_);
   }
 
   at::Tensor run(const at::Tensor& inputs, const at::Tensor& targets) {
@@ -191,11 +194,11 @@ class TrainStep::Impl {
     // Checking before the reduction would have the host wait for a GPU, and so keep that from overlapping.
     const bool checks_first = is_pipeline() || !holder_.buckets().has_gpu();
     Census census = take_census(checks_first);
-    if (!census.not_finite.empty()) return skip(census.not_finite);
+    if (!census.not_finite.empty()) return skip(census.not_finite, census.samples());
     const auto first_active = std::ranges::find(census.active(), 1) - census.active().begin();
     if (census.samples() == 0) return first_active < group().size();
 
-    double scale = 1 / (census.samples() * passes.loss_scale.value());
+    double scale = 1 / (census.samples() * passes.scale());
     const bool reduced = options_.max_grad_norm || !checks_first;
     const Group& replicas = holder_.buckets().group();
     step::for_each_when_filled(holder_, passes, [&](const parallel::Bucket& bucket) {
@@ -207,9 +210,9 @@ class TrainStep::Impl {
     double squares = reduced ? step::squares_of_shards(holder_, losses_) : 0;
     if (!checks_first && !std::isfinite(squares)) {
       const std::string what = take_census(/*checks_values=*/true).not_finite;
-      return skip(what.empty() ? "the gradient's norm" : what);
+      return skip(what.empty() ? "the gradient's norm" : what, census.samples());
     }
-    passes.loss_scale.note_success();
+    if (passes.loss_scale) passes.loss_scale->note_success();
     if (options_.max_grad_norm) {
       if (is_pipeline()) stages().all_reduce(at::from_blob(&squares, {1}, at::kDouble));
       grad_norm = scale * std::sqrt(squares);
@@ -220,6 +223,7 @@ class TrainStep::Impl {
     } else {
       for (const auto& bucket : holder_.buckets().all()) bucket.gradients.mul_(scale);
       for (const auto* slot : holder_.buckets().slots()) slot->expose(census.users()[slot->index] > 0);
+      const Autocast off(std::nullopt);
       optimizer_.step();
     }
     if (is_pipeline()) step::share_tied_weights(*division_, holder_);
@@ -228,8 +232,8 @@ class TrainStep::Impl {
   }
 
   // Under float16, a gradient that overflows is to be expected.
-  bool skip(const std::string& not_finite) {
-    if (not_finite.starts_with("the loss") || !passes.loss_scale.try_to_lower())
+  bool skip(const std::string& not_finite, double samples) {
+    if (not_finite.starts_with("the loss") || !passes.loss_scale || !passes.loss_scale->try_to_lower(samples))
       holder_.reject_step(not_finite);
     return true;
   }

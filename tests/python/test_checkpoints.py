@@ -1,7 +1,10 @@
 """Checkpoints and weights from Python."""
 
+import json
+import multiprocessing
 import os
 import signal
+import zlib
 
 import lockstep
 import pytest
@@ -122,3 +125,22 @@ def test_a_signal_to_one_rank_stops_all(rank, size):
         if rank == 1:
             os.kill(os.getpid(), signal.SIGTERM)
         assert stop.agreed() == signal.SIGTERM
+
+
+def test_a_forked_process_may_drop_a_checkpointer(tmp_path):
+    checkpoints = [lockstep.Checkpointer(tmp_path, mlp())]
+    checkpoints[0].save(1)
+    worker = multiprocessing.get_context("fork").Process(target=checkpoints.clear, daemon=True)
+    worker.start()
+    worker.join(30)
+    assert worker.exitcode == 0
+    assert checkpoints[0].resume() == 1
+
+
+def test_a_large_files_checksum_is_zlibs(tmp_path):
+    checkpoints = lockstep.Checkpointer(tmp_path, nn.Linear(1500, 1501))
+    checkpoints.save(1)
+    assert checkpoints.resume() == 1
+    (folder,) = tmp_path.glob("step-*")
+    listed = json.loads((folder / "manifest.json").read_text())["files"]["model.safetensors"]
+    assert int(listed["crc32"], 16) == zlib.crc32((folder / "model.safetensors").read_bytes())

@@ -211,6 +211,31 @@ TEST(DdpBasics, RefusesASecondWrapperAndParametersThatShareMemory) {
               HasSubstr("left.weight and right.weight share memory"));
 }
 
+TEST(DdpBasics, BothLevelsGoOnAfterTorchLoad) {
+  run_ranks(2, [](const Group& world) {
+    const auto loaded = [](torch::nn::Sequential& model) {
+      std::stringstream file;
+      torch::save(mlp(1), file);
+      torch::load(model, file);
+    };
+    const data::Batch all = samples(8, 0), own = share(world, all);
+    auto alone = mlp(1), hooked = mlp(), stepped = mlp();
+    loss_on(alone, all).backward();
+
+    const DistributedDataParallel ddp(world, hooked);
+    loaded(hooked);
+    loss_on(hooked, own).backward();
+    EXPECT_LT(distance(gradients(*hooked), gradients(*alone)), 1e-12);
+
+    optim::SGD optimizer(stepped->parameters(), {.lr = 1});
+    TrainStep step(world, stepped, optimizer, cross_entropy, {.replay = true, .replay_check_every = 100});
+    for (int i = 0; i < 12; ++i) step(own.inputs, own.targets);
+    loaded(stepped);
+    step(own.inputs, own.targets);
+    EXPECT_LT(distance(weights(*stepped), weights(*alone) - gradients(*alone)), 1e-12);
+  });
+}
+
 TEST(DdpBasics, ReportsAModelThatIsConvertedAfterWrapping) {
   auto model = mlp();
   {

@@ -85,5 +85,16 @@ TEST(Schedules, GivePyTorchsRates) {
   expect_rates(optim::one_cycle(8), {0.08, 1.63855, 1.943884, 1.623491, 1.111968, 0.566122, 0.153283, 8e-06});
 }
 
+TEST(Schedules, GoOnFromTheInitialRateOfALoadedOptimizer) {
+  const std::vector parameters = {parameter_of(at::ones(1))};
+  optim::SGD saved(parameters, {.lr = 2}), loaded(parameters);
+  optim::LambdaLR(saved, optim::exponential(0.5)).step();
+  std::stringstream file;
+  torch::save(saved, file);
+  torch::load(loaded, file);
+  optim::LambdaLR(loaded, optim::exponential(0.5), /*steps_taken=*/1).step();
+  EXPECT_EQ(loaded.options().lr, 0.5);
+}
+
 }  // namespace
 }  // namespace lockstep::testing
