@@ -145,6 +145,19 @@ def test_a_recurrent_layer_needs_no_aten(kind, options, length, left_to_aten):
     assert left_to_aten() == set()
 
 
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("padding", [None, 3])
+@pytest.mark.parametrize("strided", [False, True])
+def test_an_embedding_goes_backward_without_aten(tied, padding, strided, left_to_aten):
+    def look_up(tokens, table, head):
+        rows = F.embedding(tokens[:, 1:] if strided else tokens, table, padding)
+        return F.linear(rows.tanh() + F.embedding(tokens[:, :1], table), table if tied else head)
+
+    model = Function(look_up, torch.randn(11, 20), torch.randn(11, 20))
+    assert_replays_as_pytorch(model, lambda: torch.randint(11, (5, 9)))
+    assert left_to_aten() == {"embedding"}
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("shape", [(9, 700), (4, 5, 6, 7)])
 def test_cross_entropy_with_ignored_targets(shape, reduction):

@@ -37,70 +37,6 @@ bool stack(Lowering& lowering, const Call& call) {
   return concatenate(lowering, call.out(), parts, dim);
 }
 
-// `part` where `place` is, and `value` in the rest of `whole`.
-bool surround(Lowering& lowering, const Recorded& whole, const Recorded& place, const Recorded& part,
-              double value) {
-  if (place.count() < whole.count()) {
-    allocate_like(lowering, whole, {part});
-    lowering.assign(lowering.read(whole), value);
-  }
-  lowering.write(place, lowering.read(part));
-  return true;
-}
-
-// The gradient of a slice, and where it lies in that of the whole, which is 0 elsewhere.
-struct SliceGradient {
-  Recorded part, place;
-};
-
-std::optional<SliceGradient> slice_gradient(const Call& call) {
-  const bool selects = call.name() == "select_backward";
-  const Recorded whole = call.out();
-  const int dim = call.dim(2, whole.sizes.size());
-  const Recorded part = selects ? call.in(0).unsqueezed(dim) : call.in(0);
-  const int64_t start =
-      call[3].toInt() < 0 ? std::max<int64_t>(0, call[3].toInt() + whole.sizes[dim]) : call[3].toInt();
-  const Recorded place =
-      selects ? whole.narrowed(dim, start, 1) : whole.narrowed(dim, start, part.sizes[dim], call[5].toInt());
-  if (part.sizes != place.sizes) return std::nullopt;
-  return SliceGradient{part, place};
-}
-
-// Whether a tensor is all of a temporary that nothing but one call reads, and that only once.
-bool is_spent_by(Lowering& lowering, const Recorded& tensor, const Call& call) {
-  return lowering.fills_its_buffer(tensor) && lowering.readers_of(tensor).size() == 1 &&
-         lowering.serves_only(tensor, call.name());
-}
-
-// Backward adds up the gradients of a tensor's slices, each as large as the tensor. If the next call is such
-// a sum and spends its other term, this adds the slice into that term where it lies.
-bool add_to_next_sum(Lowering& lowering, const Call& call, const SliceGradient& slice) {
-  if (&call == &lowering.calls.back()) return false;
-  const Call& sum = *(&call + 1);
-  if (sum.name() != "add" || sum.inputs.size() != 2 || sum.number(2) != 1 || !sum.gives(0)) return false;
-  const Recorded other = sum.inputs[sum.inputs[0].buffer == call.out().buffer], result = sum.out();
-  const auto is_like_the_result = [&](const Recorded& term) {
-    return term.dtype == result.dtype && Value::of(0, term) == Value::of(0, result) &&
-           is_spent_by(lowering, term, sum);
-  };
-  const auto is_ours = [&](const Recorded& term) { return term.buffer == call.out().buffer; };
-  if (std::ranges::none_of(sum.inputs, is_ours) || !std::ranges::all_of(sum.inputs, is_like_the_result) ||
-      Value::of(0, call.out()) != Value::of(0, result) || !lowering.fills_its_buffer(result))
-    return false;
-  Recorded place = slice.place;
-  place.buffer = other.buffer;
-  lowering.write(place, lowering.read(place) + lowering.read(slice.part));
-  lowering.bind(result, lowering.read(other));
-  lowering.done_early = &sum;
-  return true;
-}
-
-bool slice_backward(Lowering& lowering, const Call& call) {
-  const std::optional<SliceGradient> slice = slice_gradient(call);
-  return slice && (add_to_next_sum(lowering, call, *slice) ||
-                   surround(lowering, call.out(), slice->place, slice->part, 0));
-}
-
 // Negative padding crops.
 bool constant_pad(Lowering& lowering, const Call& call) {
   const Dims padding = call[1].toIntVector();
@@ -113,15 +49,23 @@ bool constant_pad(Lowering& lowering, const Call& call) {
     part = part.narrowed(dim, std::max<int64_t>(-padding[i], 0), kept);
     place = place.narrowed(dim, std::max<int64_t>(padding[i], 0), kept);
   }
-  return surround(lowering, call.out(), place, part, call.number(2));
+  return surround(lowering, call.out(), place, part, call.number(2)), true;
 }
 
 }  // namespace
 
+void surround(Lowering& lowering, const Recorded& whole, const Recorded& place, const Recorded& part,
+              double value) {
+  if (place.count() < whole.count()) {
+    allocate_like(lowering, whole, {part});
+    lowering.assign(lowering.read(whole), value);
+  }
+  lowering.write(place, lowering.read(part));
+}
+
 void add_arranging_rules(Rules& rules) {
   rules.add("cat", cat);
   rules.add("stack", stack);
-  rules.add("select_backward slice_backward", slice_backward);
   rules.add("constant_pad_nd", constant_pad);
 }
 

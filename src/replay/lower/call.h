@@ -83,6 +83,7 @@ class Rules {
 
 void add_elementwise_rules(Rules& rules);
 void add_arranging_rules(Rules& rules);
+void add_sparse_gradient_rules(Rules& rules);
 void add_reduction_rules(Rules& rules);
 void add_normalization_rules(Rules& rules);
 void add_matrix_rules(Rules& rules);
@@ -93,6 +94,10 @@ void add_gpu_rules(Rules& rules);
 /// Has ATen run `signature` on a call's inputs, for these of its outputs.
 void leave_to_aten(Lowering& lowering, const Call& call, std::shared_ptr<const Signature> signature,
                    const std::vector<Recorded>& outputs);
+
+/// Writes `part` where `place` is, and `value` in the rest of `whole`.
+void surround(Lowering& lowering, const Recorded& whole, const Recorded& place, const Recorded& part,
+              double value);
 
 /// The product of two matrices, plus a bias for each column. Nothing where ATen's kernel is as fast.
 std::optional<Value> multiply(Lowering& lowering, const Value& a, const Value& b,

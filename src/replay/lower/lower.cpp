@@ -123,8 +123,8 @@ void leave_to_aten(Lowering& lowering, const Call& call, std::shared_ptr<const S
 Graph lower(const Tape& tape) {
   const auto with = [](std::initializer_list<void (*)(Rules&)> own) {
     Rules rules;
-    for (const auto add :
-         {add_elementwise_rules, add_arranging_rules, add_reduction_rules, add_normalization_rules})
+    for (const auto add : {add_elementwise_rules, add_arranging_rules, add_sparse_gradient_rules,
+                           add_reduction_rules, add_normalization_rules})
       add(rules);
     for (const auto add : own) add(rules);
     return rules;
