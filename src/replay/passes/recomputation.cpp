@@ -12,9 +12,13 @@ namespace {
 
 // A smaller buffer is likely to be in the second-level cache still.
 constexpr int64_t kCachedBytes = 256 << 10;
+constexpr double kTurnCycles = 100;
 
 double cost_of(const Graph& graph, const Loop& loop) {
   double cycles = arithmetic_of(loop) * loop.points();
+  // A loop goes through its last two dimensions at a time, at a fixed cost for each turn.
+  if (loop.sizes.size() > 2)
+    cycles += kTurnCycles * 16 * loop.points() / (loop.sizes.back() * loop.sizes.rbegin()[1]);
   for (const Instruction& instruction : loop.code) {
     if (!instruction.touches_memory()) continue;
     const Access& access = instruction.access;
