@@ -23,13 +23,22 @@ constexpr Tag kTag;
 // How many tiles add up before they are folded. More would lose precision in long sums.
 constexpr int kMostGathered = 128;
 
-using Function = void (*)(float* out, const float* a, const float* b, const float* c, int64_t count);
+// The next tiles of some operands. A long function fetches them as it goes, or memory would be idle
+// meanwhile.
+using Ahead = std::array<const float*, 4>;
+using Function = void (*)(float* out, const float* a, const float* b, const float* c, int64_t count,
+                          Ahead ahead);
 
 // Rounds the count up to whole vectors.
 template <Op op>
-void map(float* out, const float* a, const float* b, const float* c, int64_t count) {
+void map(float* out, const float* a, const float* b, const float* c, int64_t count,
+         [[maybe_unused]] Ahead ahead) {
   if constexpr (is_on_the_exponential(op)) {
-    for (int64_t i = 0; i < count; i += kLanes) store(apply<op>(load(a + i)), out + i);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      LOCKSTEP_UNROLL
+      for (const float* tile : ahead) __builtin_prefetch(tile + i, 0, 2);
+      store(apply<op>(load(a + i)), out + i);
+    }
   } else {
 #pragma GCC unroll 2
     for (int64_t i = 0; i < count; i += hn::Lanes(kTag))
@@ -198,18 +207,22 @@ class Interpreter {
   HWY_INLINE void tile(Shape shape) {
     const int64_t count = shape.count();
     const bool whole_vectors = count % kTileUnit == 0;
+    Ahead ahead = {slots_[0], slots_[0], slots_[0], slots_[0]};
+    size_t streams = 0;
     for (const int i : tiling_.loads) {
       const int64_t position = position_of(i);
       const bool in_place = tiling_.steps[i].in_place && whole_vectors;
       tiles_[i] = in_place ? floats_of(i, position) : slots_[i];
+      if (in_place) ahead[streams++ % ahead.size()] = tiles_[i] + count;
       // A tile that is in its slot already, such as that of a bias, is not loaded again.
       if (!in_place && (position != states_[i].position || shape != states_[i].shape))
         load(i, shape, position);
     }
     for (const int i : tiling_.stores) {
       const int value = tiling_.steps[i].instruction.inputs[0];
-      if (tiling_.steps[i].in_place)
-        tiles_[value] = whole_vectors ? floats_of(i, position_of(i)) : slots_[value];
+      if (!tiling_.steps[i].in_place) continue;
+      tiles_[value] = whole_vectors ? floats_of(i, position_of(i)) : slots_[value];
+      ahead[streams++ % ahead.size()] = tiles_[value] + count;
     }
     for (const int i : tiling_.reductions) {
       if (tiling_.steps[i].gathers) gather(i, shape);
@@ -222,7 +235,7 @@ class Interpreter {
       for (const auto& [op, result, inputs, is_kept] : stretch.assignments) {
         const auto [a, b, c] = inputs;
         kFunctions[static_cast<size_t>(op)](tiles_[result], tiles_[a], tiles_[b < 0 ? a : b],
-                                            tiles_[c < 0 ? a : c], count);
+                                            tiles_[c < 0 ? a : c], count, ahead);
       }
     }
     for (const int i : tiling_.reductions) {
