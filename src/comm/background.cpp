@@ -28,13 +28,7 @@ struct Message {
     if (!will_wait) request->owner = std::make_shared<c10::Storage>(arguments.storage_of(tensor));
     engine.start(request, will_wait);
     if (!will_wait) return;
-    try {
-      engine.mailbox().wait(*request, std::nullopt);
-    } catch (...) {
-      // The request is still queued, and a late message may yet be written to its tensor.
-      engine.keep(std::make_shared<c10::Storage>(arguments.storage_of(tensor)));
-      throw;
-    }
+    engine.mailbox().wait(*request, std::nullopt);
     deliver();
   }
 

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "comm/cards.h"
 #include "comm/device_collectives.h"
 #include "comm/gloo_wire.h"
 #include "lockstep/group.h"
@@ -45,56 +46,11 @@ void check(int rank, int size, const GroupOptions& options) {
   }
 }
 
-std::string card_key(int rank) { return fmt::format("card/{}", rank); }
-
-/// Publishes this rank's card, and returns every rank's.
-std::vector<std::string> trade_cards(c10d::Store& store, int rank, const std::string& card,
-                                     const shm::Wording& wording, std::chrono::milliseconds timeout) {
-  std::vector<std::string> keys(wording.size());
-  for (size_t other = 0; other < keys.size(); ++other) keys[other] = card_key(other);
-  if (store.compareSet(keys[rank], "", card) != card) {
-    throw CommError(
-        fmt::format("another process has joined as rank {} already. Each rank needs a number of its own, "
-                    "and each group a fresh store",
-                    wording.name(rank)));
-  }
-  // The store's own wait would log a stack trace at the deadline, and could not be interrupted.
-  const auto start = shm::Clock::now();
-  while (!store.check(keys)) {
-    const auto waited = shm::Clock::now() - start;
-    if (std::chrono::floor<std::chrono::milliseconds>(waited) >= timeout) {
-      std::vector<int> absent;
-      for (int other = 0; other < wording.size(); ++other) {
-        if (!store.check({keys[other]})) absent.push_back(other);
-      }
-      if (absent.empty()) break;
-      throw CommError(fmt::format("init timed out after {:g} s: {} did not join", timeout.count() / 1e3,
-                                  wording.ranks(absent)));
-    }
-    std::this_thread::sleep_for(std::min<shm::Clock::duration>(waited / 4, 4 * shm::kTick));
-    shm::check_interrupt();
-  }
-  std::vector<std::string> cards;
-  for (const auto& bytes : store.multiGet(keys)) cards.emplace_back(bytes.begin(), bytes.end());
-  return cards;
-}
-
-/// A card's lines are its socket's name, what all ranks must agree on, and its host.
-std::string_view line_of(std::string_view card, int line) {
-  for (; line > 0; --line) card.remove_prefix(card.find('\n') + 1);
-  return card.substr(0, card.find('\n'));
-}
-
-comm::Topology topology_of(const std::vector<std::string>& cards, const shm::Wording& wording) {
+comm::Topology topology_of(const std::vector<comm::Card>& cards) {
   comm::Topology topology;
   std::map<std::string_view, int> numbers;
   for (int rank = 0; rank < std::ssize(cards); ++rank) {
-    if (line_of(cards[rank], 1) != line_of(cards[0], 1)) {
-      throw CommError(fmt::format("init differs between ranks: rank {} has {}; rank {} has {}",
-                                  wording.name(0), line_of(cards[0], 1), wording.name(rank),
-                                  line_of(cards[rank], 1)));
-    }
-    const int host = numbers.emplace(line_of(cards[rank], 2), numbers.size()).first->second;
+    const int host = numbers.emplace(cards[rank].host, numbers.size()).first->second;
     topology.hosts.resize(numbers.size());
     topology.hosts[host].push_back(rank);
     topology.host_of.push_back(host);
@@ -114,24 +70,23 @@ std::shared_ptr<Engine> connect(const c10::intrusive_ptr<c10d::Store>& store, in
     std::iota(options.global_ranks.begin(), options.global_ranks.end(), 0);
   }
   Engine::Parts parts{.rank = rank,
-                      .topology = {{{0}}, {0}},
                       .wording = shm::Wording(options.global_ranks),
                       .timeout = options.timeout,
                       .chunk_bytes = options.chunk_bytes,
                       .origin = std::make_shared<comm::Origin>(comm::Origin{store, options})};
   shm::Handoff handoff;
-  std::vector cards{fmt::format("{}\nLockstep {}, {} ranks and chunks of {} bytes\n{} {:?}", handoff.name(),
-                                LOCKSTEP_VERSION, size, options.chunk_bytes, shm::host_identity(),
-                                options.host_label)};
-  if (size > 1) {
-    cards = trade_cards(*store, rank, cards[0], parts.wording, options.timeout);
-    parts.topology = topology_of(cards, parts.wording);
-  }
-  parts.origin->name = line_of(cards[0], 0);
+  const comm::Card mine = {.rank = rank,
+                           .terms = fmt::format("{} ranks, Lockstep {} and chunks of {} bytes", size,
+                                                LOCKSTEP_VERSION, options.chunk_bytes),
+                           .host = fmt::format("{} {:?}", shm::host_identity(), options.host_label),
+                           .socket = handoff.name()};
+  const auto cards = size > 1 ? trade_cards(*store, mine, parts.wording, options.timeout) : std::vector{mine};
+  parts.topology = topology_of(cards);
+  parts.origin->name = cards[0].socket;
+
   const std::vector<int>& members = parts.topology.hosts[parts.topology.host_of[rank]];
   const int seat = std::ranges::find(members, rank) - members.begin();
-  parts.segment =
-      handoff.join(std::string(line_of(cards[members[0]], 0)), members, seat, parts.wording, options.timeout);
+  parts.segment = handoff.join(cards[members[0]].socket, members, seat, parts.wording, options.timeout);
   if (parts.topology.host_count() > 1) {
     const auto fresh_keys = c10::make_intrusive<c10d::PrefixStore>(parts.origin->name, store);
     parts.wire = comm::connect_gloo(fresh_keys, rank, size, options);
@@ -140,8 +95,7 @@ std::shared_ptr<Engine> connect(const c10::intrusive_ptr<c10d::Store>& store, in
   std::shared_ptr<Engine> engine = Engine::create(std::move(parts));
   Engine::Round round(*engine, shm::Operation::Init);
   round->barrier(round.call);
-  // A program that destroys its group and forms another uses the same keys again.
-  if (size > 1) store->deleteKey(card_key(rank));
+  if (size > 1 && rank == 0) comm::clear_cards(*store);
   // Once all are past this, none needs the store, whose host may then finish first.
   round->barrier(round.call);
   return engine;

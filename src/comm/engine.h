@@ -72,12 +72,6 @@ class Engine {
 
   void start(const shm::RequestPtr& request, bool will_wait);
   shm::Mailbox& mailbox() { return mailbox_; }
-  /// Holds on to `memory` until the engine's threads have ended.
-  void keep(std::shared_ptr<void> memory) {
-    const std::scoped_lock lock(keeping_);
-    kept_.push_back(std::move(memory));
-  }
-
   ~Engine();
 
   /// Made by the first call with tensors on a GPU.
@@ -91,8 +85,6 @@ class Engine {
   const Topology topology_;
   const unsigned generation_;
   std::shared_ptr<Origin> origin_;
-  std::mutex keeping_;
-  std::vector<std::shared_ptr<void>> kept_;
   shm::Host host_;
   shm::Heap heap_;
   shm::HostCollectives local_;

@@ -14,7 +14,6 @@ constexpr size_t kChunks = 4;
 /// In place of a host: each host wants only the slice that it owns.
 constexpr int kOwners = -2;
 
-size_t pieces_in(size_t bytes, size_t piece) { return (bytes + piece - 1) / piece; }
 size_t longest(Buffers buffers) { return std::ranges::max(buffers, {}, &Buffer::size).size(); }
 
 }  // namespace
@@ -87,7 +86,7 @@ Hierarchy::Plan Hierarchy::plan_for(Reduction reduction, int wanted_by) const {
 /// Makes `piece` the whole chunk, in equal slices for the hosts other than `without_host`.
 void Hierarchy::cut_whole(const Plan& plan, Chunk& chunk, const Buffer& piece, int without_host) const {
   const size_t bytes = piece.size() * plan.scale();
-  const size_t slice = round_up(pieces_in(bytes, topology_.host_count() - (without_host >= 0)), kLine);
+  const size_t slice = round_up(divide_up(bytes, topology_.host_count() - (without_host >= 0)), kLine);
   for (int host = 0; host < topology_.host_count(); ++host) {
     chunk.bounds.push_back(std::min(bytes, chunk.bounds.back() + (host == without_host ? 0 : slice)));
   }
@@ -213,7 +212,7 @@ void Hierarchy::broadcast(const Call& call, const Buffer& data, int root) {
     return;
   }
   const Plan plan{.source = topology_.host_of[root]};
-  run(plan, pieces_in(data.size(), chunk_bytes_), [&](size_t k, Chunk& chunk) {
+  run(plan, divide_up(data.size(), chunk_bytes_), [&](size_t k, Chunk& chunk) {
     const Buffer piece = data.slice(k * chunk_bytes_, chunk_bytes_);
     cut_whole(plan, chunk, piece, *plan.source);
     (is_root ? chunk.inputs : chunk.outputs).push_back({piece, 0});
@@ -228,7 +227,7 @@ void Hierarchy::reduce(const Call& call, Reduction reduction, const Buffer& data
   }
   const Plan plan = plan_for(reduction, root == kEveryone ? kEveryone : topology_.host_of[root]);
   const size_t step = chunk_bytes_ / plan.scale();
-  run(plan, pieces_in(data.size(), step), [&](size_t k, Chunk& chunk) {
+  run(plan, divide_up(data.size(), step), [&](size_t k, Chunk& chunk) {
     const Buffer piece = data.slice(k * step, step);
     const bool is_pair = topology_.host_count() == 2;
     cut_whole(plan, chunk, piece, is_pair && root != kEveryone ? 1 - plan.wanted_by : -1);
@@ -243,7 +242,7 @@ void Hierarchy::reduce_scatter(const Call& call, Reduction reduction, const Buff
     return shm::reduce_into(output, reduction, board_.pieces(), board_.scratch());
   const Plan plan = plan_for(reduction, kOwners);
   const size_t lane = chunk_bytes_ / plan.scale() / topology_.size() / kLine * kLine;
-  run(plan, pieces_in(longest(inputs), lane), [&](size_t k, Chunk& chunk) {
+  run(plan, divide_up(longest(inputs), lane), [&](size_t k, Chunk& chunk) {
     cut_by_rank(plan, chunk, inputs, k * lane, lane, [&](int rank, const Chunk::Part& part) {
       chunk.inputs.push_back(part);
       if (rank == host_.rank()) chunk.outputs.push_back({output.slice(k * lane, lane), part.position});
@@ -259,7 +258,7 @@ void Hierarchy::all_gather(const Call& call, Buffers outputs, const Buffer& inpu
   }
   const Plan plan;
   const size_t lane = chunk_bytes_ / topology_.size() / kLine * kLine;
-  run(plan, pieces_in(longest(outputs), lane), [&](size_t k, Chunk& chunk) {
+  run(plan, divide_up(longest(outputs), lane), [&](size_t k, Chunk& chunk) {
     cut_by_rank(plan, chunk, outputs, k * lane, lane, [&](int rank, const Chunk::Part& part) {
       chunk.outputs.push_back(part);
       if (rank == host_.rank()) chunk.inputs.push_back({input.slice(k * lane, lane), part.position});

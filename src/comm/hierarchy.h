@@ -13,10 +13,8 @@ using shm::Reduction;
 /// which overlap from one chunk to the next:
 ///
 ///  1. A host's ranks combine their data in their leader's shared memory. Each host owns a slice of the
-///  chunk, and
-///     the leaders send the slices to their owners.
-///  2. An owner reduces what it got, in the order of the hosts, and sends the result to the hosts that want
-///  it.
+///     chunk, and the leaders send the slices to their owners.
+///  2. An owner reduces what it got, in the order of the hosts, and sends the result to those that want it.
 ///  3. Ranks copy their result from their leader's memory.
 ///
 /// So a host's data crosses the network once, however many ranks it has. In an all-to-all no two ranks want

@@ -2,16 +2,13 @@
 
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <atomic>
 #include <set>
-#include <thread>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "cluster/environment.h"
-#include "cluster/text.h"
 #include "cluster/topology.h"
+#include "comm/cards.h"
 #include "launch/store.h"
 #include "launch/tcp_store.h"
 #include "lockstep/memory.h"
@@ -19,16 +16,8 @@
 namespace lockstep {
 namespace {
 
-using namespace std::chrono_literals;
 using namespace cluster;
-using Clock = std::chrono::steady_clock;
 using StorePointer = c10::intrusive_ptr<c10d::Store>;
-
-std::vector<uint8_t> bytes(const std::string& text) { return {text.begin(), text.end()}; }
-
-StorePointer within(const std::string& prefix, const StorePointer& store) {
-  return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
-}
 
 /// Serves the job's store until this process ends, since groups go on using it.
 void serve_store(const Job& job, const Endpoint& master) {
@@ -45,65 +34,6 @@ void serve_store(const Job& job, const Endpoint& master) {
   }
   served.insert(master.text());
 }
-
-/// Brings one call of every rank together, under keys that are new.
-///
-/// A store may hold the keys of earlier calls, programs and attempts, and torchrun's restart counts may
-/// differ between hosts, so no rank can work out a new prefix by itself. Instead each draws a ticket, and
-/// rank 0 answers the open tickets with a number that it has just drawn, until all ranks have signed in under
-/// it.
-class Meeting {
- public:
-  Meeting(const StorePointer& store, const Job& job, std::chrono::milliseconds timeout)
-      : lobby_(within("lockstep/" + job.id, store)), job_(job), timeout_(timeout) {
-    number_ = job.rank == 0 ? std::to_string(lobby_->add("meetings", 1))
-                            : lobby_->get_to_str(fmt::format("answer/{}", lobby_->add("tickets", 1)));
-    room_ = within(number_, lobby_);
-  }
-
-  const StorePointer& room() const { return room_; }
-
-  /// Returns when all ranks have called it. What they stored in the room before is then there.
-  void gather() const {
-    room_->append("present", bytes(fmt::format("{}:{},", job_.rank, job_.size)));
-    if (job_.rank == 0) room_->set("verdict", bytes(admit_all()));
-    if (const auto verdict = room_->get_to_str("verdict"); !verdict.empty()) throw CommError(verdict);
-  }
-
- private:
-  /// Returns what is wrong, or nothing.
-  std::string admit_all() const {
-    const auto deadline = Clock::now() + timeout_;
-    int64_t answered = lobby_->add("answered", 0);
-    for (auto pause = 100us;; pause = std::min<std::chrono::microseconds>(pause * 5 / 4, 20ms)) {
-      for (const int64_t drawn = lobby_->add("tickets", 0); answered < drawn;) {
-        lobby_->set(fmt::format("answer/{}", answered + 1), bytes(number_));
-        answered = lobby_->add("answered", 1);
-      }
-      std::set<int> absent;
-      for (int rank = 0; rank < job_.size; ++rank) absent.insert(absent.end(), rank);
-      for (const auto& entry : split(room_->get_to_str("present"), ',')) {
-        const auto claim = split(entry, ':');
-        if (claim.empty()) continue;
-        if (std::stoi(claim[1]) != job_.size)
-          return fmt::format("ranks disagree on the job's size: rank 0 was told {}, and rank {} was told {}",
-                             job_.size, claim[0], claim[1]);
-        if (absent.erase(std::stoi(claim[0])) == 0) return fmt::format("two processes are rank {}", claim[0]);
-      }
-      if (absent.empty()) return "";
-      if (Clock::now() > deadline)
-        return fmt::format("rank{} {} of {} did not call lockstep::init() within {}",
-                           absent.size() > 1 ? "s" : "", fmt::join(absent, ", "), job_.size,
-                           seconds_text(timeout_));
-      std::this_thread::sleep_for(pause);
-    }
-  }
-
-  StorePointer lobby_, room_;
-  Job job_;
-  std::chrono::milliseconds timeout_;
-  std::string number_;
-};
 
 /// Gives this rank its share of the cores. A scheduler may have bound each rank to cores of its own, so the
 /// ranks that share these are counted, not assumed.
@@ -132,6 +62,39 @@ class CoreShare {
   std::optional<Topology> topology_;
 };
 
+/// Where one call of every rank meets, under keys that are new.
+///
+/// A store may hold the keys of earlier calls, programs and attempts, and torchrun's restart counts may
+/// differ between hosts, so no rank can work out a new prefix by itself. Instead each draws a ticket, and
+/// rank 0 answers the open tickets with a number that it has just drawn, until all ranks have come.
+class Room final : public comm::Venue {
+ public:
+  Room(const StorePointer& lobby, int rank, CoreShare cores)
+      : Venue(rank == 0 ? std::to_string(lobby->add("rooms", 1))
+                        : lobby->get_to_str(fmt::format("answer/{}", lobby->add("tickets", 1))),
+              lobby),
+        rank_(rank),
+        cores_(std::move(cores)) {
+    cores_.claim(*this);
+  }
+
+  bool show_in() override {
+    if (rank_ != 0) return false;
+    const int64_t answered = store_->add("answered", 0), drawn = store_->add("tickets", 0);
+    if (answered == drawn) return false;
+    for (int64_t ticket = answered + 1; ticket <= drawn; ++ticket)
+      store_->set(fmt::format("answer/{}", ticket), prefix_);
+    store_->add("answered", drawn - answered);
+    return true;
+  }
+
+  void begin() override { cores_.apply(this); }
+
+ private:
+  int rank_;
+  CoreShare cores_;
+};
+
 Group join(const Job& job, const GroupOptions& options, const CoreShare& cores) {
   if (job.master_address.empty())
     throw InputError(fmt::format("this job spans hosts, and {} does not say which has rank 0: set {} for all",
@@ -139,17 +102,9 @@ Group join(const Job& job, const GroupOptions& options, const CoreShare& cores) 
   const Endpoint master = {parse_endpoint(job.master_address, env::kMasterAddr, 0).host, job.master_port};
   if (job.rank == 0 && !job.launcher_has_store) serve_store(job, master);
   const std::string address = reach(master, options.timeout);
-  // Rank 0 knows who is absent, so the others wait a little longer, for its word.
-  const auto store = launch::connect_tcp_store({address, master.port}, options.timeout + 2s);
-
-  const Meeting meeting(store, job, options.timeout);
-  c10d::Store& room = *meeting.room();
-  cores.claim(room);
-
-  meeting.gather();
-  cores.apply(&room);
-
-  return {within("world", meeting.room()), job.rank, job.size, options};
+  const auto store = launch::connect_tcp_store({address, master.port}, options.timeout);
+  const auto lobby = c10::make_intrusive<c10d::PrefixStore>("lockstep/" + job.id, store);
+  return {c10::make_intrusive<Room>(lobby, job.rank, cores), job.rank, job.size, options};
 }
 
 }  // namespace

@@ -204,17 +204,17 @@ void Links::move_body(shm::RequestPtr request, uint32_t offer, bool is_inline) {
   auto move = [this, offer, is_inline, request = std::move(request)]() mutable {
     const Network::Parcel parcel{request->peer, request->buffer};
     const bool is_send = request->call.operation == shm::Operation::Send;
-    network_.exchange({&parcel, is_send ? 1U : 0U}, {&parcel, is_send ? 0U : 1U},
-                      kFirstBody + offer % (1 << 30), {&request->call, !is_inline});
+    try {
+      network_.exchange({&parcel, is_send ? 1U : 0U}, {&parcel, is_send ? 0U : 1U},
+                        kFirstBody + offer % (1 << 30), {&request->call, !is_inline});
+    } catch (...) {
+      request->is_watched = false;
+      if (is_inline) throw;
+      return;  // The group has failed, which a waiter sees.
+    }
     mailbox_.complete(std::move(request));
   };
-  if (is_inline) return move();
-  errands_.run([move = std::move(move)]() mutable {
-    try {
-      move();
-    } catch (const CommError&) {  // NOLINT(bugprone-empty-catch): the group has failed, which a waiter sees
-    }
-  });
+  is_inline ? move() : errands_.run(std::move(move));
 }
 
 void Links::ask(std::vector<shm::Status>& statuses) {

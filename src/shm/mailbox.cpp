@@ -52,6 +52,7 @@ Mailbox::~Mailbox() {
 
 void Mailbox::start(const RequestPtr& request, bool will_wait) {
   const Lock lock(*this);
+  if (has_given_up_) return;
   ++unfinished_;
   if (request->call.operation == Operation::Send) {
     send(request);
@@ -99,6 +100,7 @@ void Mailbox::receive(const RequestPtr& request) {
 
 /// Takes the oldest receive that wants this message out of the queue.
 RequestPtr Mailbox::match(int source, const Envelope& envelope) {
+  if (has_given_up_) return nullptr;
   for (auto [at, end] = receives_.equal_range(envelope.tag); at != end; ++at) {
     const int wanted = at->second->peer;
     if (wanted == kEveryone || wanted == source) return std::move(receives_.extract(at).mapped());
@@ -181,6 +183,7 @@ bool Mailbox::flush(Peer& peer) {
 
 /// Moves a bounded number of frames. Returns whether there were any.
 bool Mailbox::progress() {
+  if (has_given_up_) return false;
   bool any = false;
   for (int seat = 0; seat < host_.seats(); ++seat) {
     Peer& peer = peers_[seat];
@@ -243,7 +246,17 @@ Host::Lost Mailbox::lost(const Request& request) const {
   return request.is_watched ? std::nullopt : lost;
 }
 
-bool Mailbox::test(const Request& request) {
+/// The caller may free the request's memory as soon as it has the error.
+void Mailbox::give_up(const Request& request) {
+  {
+    const Lock lock(*this);
+    has_given_up_ = true;
+  }
+  // The network's thread sees the failure at its next tick.
+  while (request.is_watched && !request.done) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+bool Mailbox::test(const Request& request) try {
   if (request.done.load(std::memory_order_acquire)) return true;
   const bool failed = host_.has_failed();
   const Host::Lost departed = lost(request);
@@ -255,9 +268,12 @@ bool Mailbox::test(const Request& request) {
   if (failed) host_.fail("");
   if (departed) host_.fail(host_.wording().departure(request.call, departed->first, departed->second));
   return false;
+} catch (...) {
+  give_up(request);
+  throw;
 }
 
-void Mailbox::wait(const Request& request, std::optional<std::chrono::milliseconds> timeout) {
+void Mailbox::wait(const Request& request, std::optional<std::chrono::milliseconds> timeout) try {
   const auto is_done = [&] { return request.done.load(std::memory_order_acquire); };
   if (is_done()) return;
   // The group's timeout starts again whenever anything moves, but the caller's own does not.
@@ -276,6 +292,9 @@ void Mailbox::wait(const Request& request, std::optional<std::chrono::millisecon
     host_.wait(bell_, has_news, [&] { return lost(request); }, &request.call, timeout);
     if (whole_wait && !is_done()) host_.tick(*whole_wait);
   } while (is_counted);
+} catch (...) {
+  give_up(request);
+  throw;
 }
 
 void Mailbox::arrive(int source, const Envelope& envelope, const std::byte* body) {

@@ -22,7 +22,7 @@ struct Request {
   /// The other rank, once it is known.
   std::atomic<int> peer = kEveryone;
   size_t moved = 0;
-  /// Set once a thread of the network's has it in hand, and will see for itself if the peer goes.
+  /// Set while a thread of the network's has it in hand, and will see for itself if the peer goes.
   std::atomic<bool> is_watched = false;
   std::atomic<bool> done = false;
 
@@ -48,7 +48,7 @@ class Mailbox {
 
   /// Starts a receive, or a send within the host. Unless `will_wait`, it then goes on in the background.
   void start(const RequestPtr& request, bool will_wait);
-  /// Whether the request is done. Throws if it never will be.
+  /// Whether the request is done. Both throw if it never will be, and then leave its buffer alone for good.
   bool test(const Request& request);
   void wait(const Request& request, std::optional<std::chrono::milliseconds> timeout);
 
@@ -91,6 +91,7 @@ class Mailbox {
   bool progress();
   void finish(RequestPtr request);
   void hand_over();
+  void give_up(const Request& request);
   void run_background(const std::stop_token& stop);
   Host::Lost lost(const Request& request) const;
 
@@ -111,6 +112,8 @@ class Mailbox {
   int unfinished_ = 0;
   int waiters_ = 0;
   bool is_signed_on_ = false;
+  /// Set once a caller has been told of the group's failure. Nothing is matched or moved after that.
+  bool has_given_up_ = false;
   std::jthread background_;
 };
 

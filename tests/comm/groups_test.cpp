@@ -178,7 +178,7 @@ TEST(Init, NamesTheRanksThatNeverCome) {
   const auto store = c10::make_intrusive<c10d::HashStore>();
   EXPECT_EQ(error_of([&] { Group(store, 1, 4, {.timeout = 200ms}); }),
             "init timed out after 0.2 s: ranks 0, 2-3 did not join");
-  EXPECT_THAT(error_of([&] { Group(store, 1, 4); }), HasSubstr("another process has joined as rank 1"));
+  EXPECT_THAT(error_of([&] { Group(store, 1, 4); }), HasSubstr("two processes are rank 1"));
   EXPECT_EQ(error_of([&] { Group(store, 4, 4); }), "a group of 4 has no rank 4");
 }
 

@@ -1,3 +1,5 @@
+#include <csignal>
+#include <fstream>
 #include <thread>
 
 #include "comm/cases.h"
@@ -119,6 +121,28 @@ TEST_P(Messages, AFloodOutlivesItsSender) {
         ASSERT_EQ(number.item<int>(), i);
       }
     }
+  };
+  run_ranks(2, body, {.path = GetParam()});
+}
+
+TEST_P(Messages, AReceiveThatFailedLeavesItsMemoryAlone) {
+  const auto body = [](const Group& group) {
+    const Tensor process = torch::tensor(getpid()), tensor = torch::full({1 << 20}, group.rank());
+    group.broadcast(process, 1);
+    // Rank 1 freezes with its message on offer, and goes on to send it after rank 0's timeout.
+    if (group.rank() == 1) {
+      const Work sent = group.isend(tensor, 0);
+      raise(SIGSTOP);
+      return std::this_thread::sleep_for(200ms);
+    }
+    for (std::string state; state != "T"; std::this_thread::sleep_for(1ms))
+      std::ifstream(fmt::format("/proc/{}/stat", process.item<int>())) >> state >> state >> state;
+    const Work other = group.irecv(torch::zeros({1}), 1, 7);
+    group.set_timeout(100ms);
+    EXPECT_THAT(error_of([&] { group.recv(tensor, 1); }), ::testing::HasSubstr("timed out"));
+    kill(process.item<int>(), SIGCONT);
+    for (int i = 0; i < 100; ++i, std::this_thread::sleep_for(1ms)) EXPECT_TRUE(other.is_completed());
+    EXPECT_EQ(tensor.sum().item<int64_t>(), 0);
   };
   run_ranks(2, body, {.path = GetParam()});
 }

@@ -84,9 +84,10 @@ def test_ranks_with_no_launcher_meet_even_if_the_masters_name_is_loopback_there(
 @pytest.mark.parametrize(
     ("claims", "message"),
     [
-        ([(0, 3)], "ranks 1, 2 of 3 did not call lockstep::init() within 3 s"),
+        ([(0, 3)], "init timed out after 3 s: ranks 1-2 did not join"),
         ([(1, 2)], "cannot reach 127.0.0.1:4000 within 3 s"),
-        ([(0, 2), (1, 3)], "rank 0 was told 2, and rank 1 was told 3"),
+        ([(0, 2), (1, 3)], "; rank 1 has 3 ranks"),
+        ([(0, 3), (1, 2)], "rank 0 has 3 ranks"),
         ([(0, 3), (1, 3), (1, 3)], "two processes are rank 1"),
     ],
 )
