@@ -75,18 +75,26 @@ class Soak:
             self.end(gently=fault == "stop the job")
             self.launcher = self.start(self.out, 1_000_000)
 
+    def await_start(self, starts: int) -> None:
+        """Until then, a new checkpoint may be one that the old ranks had begun."""
+        deadline = time.monotonic() + 300
+        while len(self.restart_steps()) == starts:
+            require(time.monotonic() < deadline, "the job has not started again for five minutes")
+            time.sleep(0.1)
+
     def end(self, gently: bool) -> None:
         self.ranks()
         self.launcher.terminate() if gently else self.launcher.kill()
         self.launcher.wait(120)
-        deadline = time.monotonic() + 60
-        while any(map(is_alive, self.seen)):
-            require(time.monotonic() < deadline, "a process has outlived its launcher")
+        deadline = time.monotonic() + 20
+        while survivors := list(filter(is_alive, self.seen)):
+            require(time.monotonic() < deadline, f"these have outlived their launcher: {survivors}")
             time.sleep(0.05)
 
     def check_usage(self) -> None:
         for kind, processes in self.usage.items():
             lives = [samples for samples in processes.values() if len(samples) >= 8]
+            require(bool(lives), f"no {kind} lived long enough to show a leak")
             for index, (name, allowed) in enumerate([("MiB", 16), ("descriptors", 2)]):
                 ends = [[median(s[index] for s in part) for part in (life[:4], life[-4:])] for life in lives]
                 growth = max(late - early for early, late in ends)
@@ -142,18 +150,22 @@ def main() -> None:
     soak, faults = Soak(args, folder), Counter[str]()
     try:
         end = time.monotonic() + 60 * args.minutes
-        soak.train_on(10)
+        soak.train_on(15)
         while time.monotonic() < end:
             saved, starts = soak.saved_step(), len(soak.restart_steps())
-            soak.inflict(fault := random.choice(FAULTS))
+            fault = random.choice([each for each in FAULTS if each not in faults] or FAULTS)
+            soak.inflict(fault)
             faults[fault] += 1
-            soak.train_on(min(random.expovariate(1 / 15), end - time.monotonic()))
+            if fault != "freeze a rank":
+                soak.await_start(starts)
+            soak.train_on(min(random.expovariate(1 / min(15, 2 * args.minutes)), end - time.monotonic()))
             restarts = soak.restart_steps()[starts:]
             require(len(restarts) == (fault != "freeze a rank"), f"'{fault}' gave {len(restarts)} restarts")
             require(all(step >= saved for step in restarts), f"step {saved} was saved, and then lost")
     finally:
         soak.end(gently=False)
     print(", ".join(f"{fault}: {count}" for fault, count in faults.items()))
+    print(f"None of {len(soak.seen)} processes outlived its launcher, and no restart lost a checkpoint")
     soak.check_usage()
     soak.check_weights()
     print("New in /dev/shm:", sorted(set(os.listdir("/dev/shm")) - shared_files) or "nothing")
