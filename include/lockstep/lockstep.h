@@ -17,6 +17,7 @@
 #include "lockstep/download.h"
 #include "lockstep/error.h"
 #include "lockstep/file_lock.h"
+#include "lockstep/find_images.h"
 #include "lockstep/footprint.h"
 #include "lockstep/fsdp.h"
 #include "lockstep/group.h"

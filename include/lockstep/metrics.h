@@ -37,6 +37,8 @@ struct EvaluateOptions {
   int64_t batch_size = 256;
   /// Compiles the forward pass, which takes about as long as one batch does without.
   bool replay = false;
+  /// Called equally often on every rank, so it may communicate. If it throws, it must do so on all.
+  std::function<void()> after_batch;
 };
 
 /// Scores the model in evaluation mode, with each sample counted once, after synchronize(). Collective: for

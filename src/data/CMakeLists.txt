@@ -4,7 +4,7 @@ find_package(CURL)
 find_package(OpenSSL COMPONENTS Crypto)
 
 # The files that need no LibTorch. They are not in lockstep_core, which would make the launcher load codecs.
-add_library(lockstep_files OBJECT download.cpp image_file.cpp jpeg.cpp listing.cpp png.cpp render.cpp)
+add_library(lockstep_files OBJECT download.cpp image_file.cpp image_tree.cpp jpeg.cpp listing.cpp png.cpp render.cpp)
 target_include_directories(lockstep_files PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(lockstep_files PRIVATE lockstep_core lockstep_fmt JPEG::JPEG PNG::PNG ZLIB::ZLIB)
 # Debian keeps configuration headers in a folder for each architecture, which these modules do not look for.

@@ -60,6 +60,7 @@ fs::path require_file(const fs::path& folder, std::string_view stem, int dimensi
 
 // Any one of the four files marks the format, so that a missing one is named.
 bool has_idx(const fs::path& place) {
+  if (std::error_code unreadable; !fs::is_directory(place, unreadable)) return false;
   return find_file(place, "train-images", 3) || find_file(place, "t10k-images", 3) ||
          find_file(place, "train-labels", 1) || find_file(place, "t10k-labels", 1);
 }

@@ -1,11 +1,15 @@
 #include "data/image_file.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cstring>
+#include <filesystem>
 
 #include "lockstep/error.h"
+#include "support/descriptor.h"
 
 namespace lockstep::data {
 namespace {
@@ -32,6 +36,17 @@ int exif_orientation(std::span<const uint8_t> tiff) {
     return value >= 1 && value <= 8 ? value : 1;
   }
   return 1;
+}
+
+// Pictures from the web are often named .jpg whatever they are: GIF, BMP, WebP, TIFF, Photoshop, HEIC or
+// AVIF.
+bool starts_another_format(std::string_view start) {
+  using namespace std::string_view_literals;
+  constexpr std::pair<size_t, std::string_view> kMarks[] = {
+      {0, "GIF8"}, {0, "BM"}, {8, "WEBP"}, {0, "II*\0"sv}, {0, "MM\0*"sv}, {0, "8BPS"}, {4, "ftyp"}};
+  return std::ranges::any_of(kMarks, [&](const auto& mark) {
+    return start.size() > mark.first && start.substr(mark.first).starts_with(mark.second);
+  });
 }
 
 }  // namespace
@@ -99,6 +114,37 @@ Pixels ImageFile::decode(Rect area, std::vector<uint8_t>& buffer) try {
 
 void ImageFile::refuse(std::string_view why) const {
   throw InputError(fmt::format("cannot read the image {}: {}", path_, why));
+}
+
+Inspection inspect(const std::string& path) {
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  struct stat status{};
+  if (fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode)) return {.verdict = Inspection::Damaged};
+  char buffer[64];
+  const auto read_at = [&](off_t at) {
+    return std::string_view(buffer, std::max<ssize_t>(0, pread(file.get(), buffer, sizeof buffer, at)));
+  };
+  const auto bytes = static_cast<uint64_t>(status.st_size);
+  const std::string_view start = read_at(0);
+  if (starts_another_format(start)) return {bytes, Inspection::OtherFormat};
+  const char* end_mark = start.starts_with("\xff\xd8")  ? "\xff\xd9"
+                         : start.starts_with("\x89PNG") ? "IEND"
+                                                        : nullptr;
+  // Some cameras put more after the end.
+  const bool has_end =
+      end_mark != nullptr && read_at(bytes - start.size()).find(end_mark) != std::string_view::npos;
+  return {bytes, has_end || damage_of(path).empty() ? Inspection::Sound : Inspection::Damaged};
+}
+
+std::string damage_of(const std::string& path) try {
+  if (std::error_code missing; std::filesystem::is_other(path, missing))
+    return path + " is not a regular file";
+  ImageFile file(path, 1);
+  std::vector<uint8_t> buffer;
+  file.decode({0, 0, file.size().width, file.size().height}, buffer);
+  return "";
+} catch (const InputError& error) {
+  return error.what();
 }
 
 }  // namespace lockstep::data

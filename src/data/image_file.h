@@ -47,4 +47,16 @@ class ImageFile {
   bool mirror_x_ = false, mirror_y_ = false, transpose_ = false;
 };
 
+/// What a quick look at a file finds.
+struct Inspection {
+  enum Verdict : uint8_t { Sound, OtherFormat, Damaged };
+  uint64_t bytes = 0;
+  Verdict verdict = Sound;
+};
+
+/// Reads a file's first and last bytes, and decodes it only if those are unusual.
+Inspection inspect(const std::string& path);
+/// The error of decoding the whole file, or nothing.
+std::string damage_of(const std::string& path);
+
 }  // namespace lockstep::data

@@ -150,8 +150,15 @@ Dataset Dataset::image_files(std::vector<std::string> paths, const at::Tensor& t
 
 Splits open_image_folder(const std::filesystem::path& folder, const OpenOptions& options, Host& host) {
   const auto& trained = options.trained_on;
-  Listing listing = trained ? list_for_evaluation(folder, trained->class_names, trained->fingerprint)
-                            : list_for_training(folder);
+  const Inspector inspector = [&](const Names& paths) {
+    const at::Tensor table = host.allocate({std::ssize(paths), sizeof(Inspection)});
+    auto* findings = static_cast<Inspection*>(table.data_ptr());
+    host.for_each(std::ssize(paths), [&](int64_t i) { findings[i] = inspect(paths[i]); });
+    return std::vector(findings, findings + paths.size());
+  };
+  Listing listing = trained
+                        ? list_for_evaluation(folder, trained->class_names, trained->fingerprint, inspector)
+                        : list_for_training(folder, inspector);
   const int64_t classes = std::ssize(listing.class_names);
   // Without names, only their order can match folders to a model's classes.
   const bool must_match = trained && trained->class_names.empty();

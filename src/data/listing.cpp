@@ -8,6 +8,7 @@
 #include <optional>
 #include <random>
 #include <span>
+#include <unordered_map>
 
 #include "lockstep/error.h"
 
@@ -15,103 +16,120 @@ namespace lockstep::data {
 namespace {
 
 namespace fs = std::filesystem;
-using Names = std::vector<std::string>;
-using Words = std::initializer_list<std::string_view>;
-
 constexpr size_t kHoldOutOneIn = 10;
-constexpr size_t kMostDepth = 64;
+constexpr size_t kMostClassesNamed = 10;
 
-std::string lower(std::string text) {
-  for (char& letter : text) letter = letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
-  return text;
-}
-
-bool has_extension(const std::string& name, Words extensions) {
-  return std::ranges::count(extensions, lower(fs::path(name).extension())) > 0;
-}
-
-// What one folder holds, sorted, without the litter of operating systems and file servers.
-struct Entries {
-  explicit Entries(const fs::path& folder) {
-    std::error_code error;
-    for (const auto& entry : fs::directory_iterator(folder, error)) {
-      std::string name = entry.path().filename();
-      if (name.starts_with('.') || name == "__MACOSX" || name == "@eaDir" || name == "lost+found") continue;
-      if (std::error_code broken; entry.is_directory(broken)) {
-        folders.push_back(std::move(name));
-      } else if (has_extension(name, {".jpg", ".jpeg", ".jpe", ".jfif", ".png"})) {
-        images.push_back(std::move(name));
-      } else if (broken && entry.is_symlink()) {
-        throw InputError(fmt::format("{} is a broken link", entry.path().string()));
-      } else if (has_extension(name, {".avif", ".bmp", ".gif", ".heic", ".heif", ".jxl", ".pgm", ".ppm",
-                                      ".tif", ".tiff", ".webp"})) {
-        unreadable.push_back(std::move(name));
-      }
-    }
-    if (error)
-      throw InputError(fmt::format("cannot read the folder {}: {}", folder.string(), error.message()));
-    for (Names* names : {&folders, &images, &unreadable}) std::ranges::sort(*names);
+// The folders within one that may hold images.
+struct Branches {
+  explicit Branches(const fs::path& folder) : place(folder) {
+    for (std::string& name : Entries(folder).folders)
+      (holds_other_things(folder / name) ? unused : names).push_back(std::move(name));
   }
 
-  Names folders, images, unreadable;
+  fs::path place;
+  Names names, unused;
 };
+
+// Unpacking an archive often leaves a folder whose only content is another. That is no class unless a model
+// has a class of its name, or it has images of its own.
+Branches unwrapped(const Branches& branches, const Names& known_classes) {
+  constexpr int kMostWrappers = 4;
+  Branches inner = branches;
+  for (int i = 0; i < kMostWrappers && inner.names.size() == 1; ++i) {
+    const fs::path only = inner.place / inner.names[0];
+    if (std::ranges::count(known_classes, inner.names[0]) > 0 || !Entries(only).images.empty()) break;
+    inner = Branches(only);
+  }
+  return inner.names.size() > 1 ? inner : branches;
+}
+
+bool has_word(const std::string& name, std::string_view word) {
+  std::string spaced = ' ' + name + ' ';
+  for (char& letter : spaced) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+    if (letter < 'a' || letter > 'z') letter = ' ';
+  }
+  return spaced.find(fmt::format(" {} ", word)) != std::string::npos;
+}
 
 // Where the class folders are. A split is named with one of its words, as in "Train" or "seg_train", and
 // holds folders: that tells it from a class of trains.
 struct Layout {
-  explicit Layout(const fs::path& root) : train(root) {
-    Names rest = Entries(root).folders;
-    const auto take = [&](Words words) -> std::optional<fs::path> {
+  explicit Layout(const fs::path& root, const Names& known_classes = {}) {
+    const Branches outer(root), inner = unwrapped(outer, known_classes);
+    // A lone folder that is named like a split is one, unless it holds both.
+    Branches rest = find_splits(inner);
+    if (!train || !valid) rest = find_splits(outer);
+    if (!train && !valid) rest = find_splits(inner);
+    if (!train && !valid) {
+      train = rest;
+    } else {
+      unused = rest.names;
+      if (train) train = unwrapped(*train, known_classes);
+      if (valid) valid = unwrapped(*valid, train && known_classes.empty() ? train->names : known_classes);
+    }
+    unused.insert(unused.end(), rest.unused.begin(), rest.unused.end());
+    if (train && train->place != rest.place)
+      unused.insert(unused.end(), train->unused.begin(), train->unused.end());
+  }
+
+  std::optional<Branches> train, valid;
+  Names unused;
+
+ private:
+  // Returns the other folders.
+  Branches find_splits(Branches rest) {
+    const auto take = [&](std::initializer_list<std::string_view> words) -> std::optional<Branches> {
       for (const std::string_view word : words) {
-        const auto is_named = [&](const std::string& name) {
-          std::string spaced = ' ' + lower(name) + ' ';
-          std::ranges::replace_if(spaced, [](char letter) { return letter < 'a' || letter > 'z'; }, ' ');
-          return spaced.find(fmt::format(" {} ", word)) != std::string::npos &&
-                 !Entries(root / name).folders.empty();
-        };
-        const auto found = std::ranges::find_if(rest, is_named);
-        if (found == rest.end()) continue;
-        fs::path path = root / *found;
-        rest.erase(found);
-        return path;
+        for (auto name = rest.names.begin(); name != rest.names.end(); ++name) {
+          if (!has_word(*name, word)) continue;
+          Branches split(rest.place / *name);
+          if (split.names.empty()) continue;
+          rest.names.erase(name);
+          return split;
+        }
       }
       return std::nullopt;
     };
-    const auto training = take({"train", "training"});
+    train = take({"train", "training"});
     valid = take({"val", "valid", "validation", "test", "testing"});
-    if (training) train = *training;
-    if (!training && valid) train.reset();
-    if (training || valid) unused = rest;
+    return rest;
   }
-
-  std::optional<fs::path> train, valid;
-  Names unused;
 };
 
 class Lister {
  public:
+  explicit Lister(const Inspector& inspector) : collector_(inspector) {}
+
   // Empty class folders count only where they would shift the labels.
-  LabelledFiles split(const fs::path& folder, const Names& class_names, bool is_training) {
-    const Entries entries(folder);
-    for (const std::string& name : entries.images) loose_.add(folder / name);
+  LabelledFiles split(const Branches& folders, const Names& class_names, bool is_training) {
+    const fs::path& place = folders.place;
+    std::unordered_map<std::string_view, int64_t> labels;
+    for (const std::string& name : class_names) labels.emplace(name, labels.size());
+    for (const std::string& name : Entries(place).images) collector_.skip_loose(place / name);
+    auto images = collector_.collect(place, folders.names);
     LabelledFiles files;
-    for (const std::string& name : entries.folders) {
-      const size_t before = files.paths.size();
+    for (size_t i = 0; i < images.size(); ++i) {
+      const std::string& name = folders.names[i];
       mix(name);
-      walk(folder / name, {}, files.paths);
-      if (files.paths.size() == before) {
+      if (images[i].empty()) {
         if (!is_training) continue;
         throw InputError(fmt::format("the class folder {} holds no JPEG or PNG image: add some, or remove it",
-                                     (folder / name).string()));
+                                     (place / name).string()));
       }
-      const auto label = std::ranges::find(class_names, name);
-      if (label == class_names.end())
-        throw InputError(fmt::format("{} is not one of the {} classes of the training images",
-                                     (folder / name).string(), class_names.size()));
-      files.labels.resize(files.paths.size(), label - class_names.begin());
+      if (!labels.contains(name)) {
+        throw InputError(
+            fmt::format("{} is not one of the {} classes of the training images: rename it, or move it away",
+                        (place / name).string(), class_names.size()));
+      }
+      for (auto& [path, bytes] : images[i]) {
+        mix(fmt::format("{}/{}", std::string_view(path).substr(path.rfind('/') + 1), bytes));
+        files.paths.push_back(std::move(path));
+      }
+      files.labels.resize(files.paths.size(), labels[name]);
     }
     if (files.paths.empty())
-      throw InputError(fmt::format("{} has no class folder with an image", folder.string()));
+      throw InputError(fmt::format("{} has no class folder with an image", place.string()));
     return files;
   }
 
@@ -119,64 +137,29 @@ class Lister {
     listing.fingerprint = fingerprint();
     if (!layout.unused.empty())
       listing.notes.push_back(fmt::format("Not using the folders {}", fmt::join(layout.unused, ", ")));
-    loose_.report("in no class folder", listing.notes);
-    unreadable_.report("neither JPEG nor PNG", listing.notes);
+    std::ranges::move(collector_.finish(), std::back_inserter(listing.notes));
   }
 
   std::string fingerprint() const { return fmt::format("{:08x}", checksum_); }
 
  private:
-  struct Skipped {
-    size_t count = 0;
-    fs::path first;
-
-    void add(const fs::path& path) {
-      if (count++ == 0) first = path;
-    }
-    void report(std::string_view why, Names& notes) const {
-      if (count > 0)
-        notes.push_back(fmt::format("Skipping {} image{} {}, such as {}", count,
-                                    count == 1 ? " that is" : "s that are", why, first.string()));
-    }
-  };
-
-  void walk(const fs::path& folder, std::vector<fs::path> above, Names& paths) {
-    const fs::path real = fs::canonical(folder);
-    const auto is_inside = [&](const fs::path& path) {
-      return std::ranges::mismatch(real, path).in1 == real.end();
-    };
-    if (std::ranges::any_of(above, is_inside))
-      throw InputError(fmt::format("{} links to a folder that holds it", folder.string()));
-    if (above.size() == kMostDepth)
-      throw InputError(fmt::format("{} lies more than {} folders deep", folder.string(), kMostDepth));
-    above.push_back(real);
-    const Entries entries(folder);
-    for (const std::string& name : entries.unreadable) unreadable_.add(folder / name);
-    for (const std::string& name : entries.images) {
-      std::error_code error;
-      mix(fmt::format("{}/{}", name, fs::file_size(paths.emplace_back(folder / name), error)));
-      if (error) throw InputError(fmt::format("cannot read the image {}: {}", paths.back(), error.message()));
-    }
-    for (const std::string& name : entries.folders) walk(folder / name, above, paths);
-  }
-
   void mix(const std::string& text) {
     checksum_ = crc32_z(checksum_, reinterpret_cast<const Bytef*>(text.c_str()), text.size() + 1);
   }
 
+  ImageCollector collector_;
   uLong checksum_ = 0;
-  Skipped loose_, unreadable_;
 };
 
-Names classes_in(const fs::path& folder) {
-  Names names = Entries(folder).folders;
-  if (names.empty()) {
-    throw InputError(
-        fmt::format("{} holds no data set: it needs MNIST's or CIFAR's binary files, or a folder of images "
-                    "for each class",
-                    folder.string()));
-  }
-  return names;
+Names classes_in(const Branches& folders) {
+  if (!folders.names.empty()) return folders.names;
+  const std::string place = folders.place;
+  if (!Entries(place).images.empty())
+    throw InputError(place +
+                     " has images, but no classes: put the images of each class in a folder of its name");
+  throw InputError(
+      place +
+      " holds no data set: it needs MNIST's or CIFAR's binary files, or a folder of images for each class");
 }
 
 // Takes a tenth of each class, and at least one image of a class that has two. The seed is fixed, so that
@@ -200,18 +183,18 @@ LabelledFiles hold_out(LabelledFiles& files) {
 
 }  // namespace
 
-Listing list_for_training(const fs::path& root) {
+Listing list_for_training(const fs::path& root, const Inspector& inspector) {
   const Layout layout(root);
   if (!layout.train)
     throw InputError(fmt::format("{} has {}, but no folder named train", root.string(),
-                                 layout.valid->filename().string()));
+                                 layout.valid->place.filename().string()));
   Listing listing{.class_names = classes_in(*layout.train)};
   if (listing.class_names.size() == 1) {
     throw InputError(fmt::format(
         "{} holds only the folder {:?}: a classifier needs a folder for each of two or more classes",
-        layout.train->string(), listing.class_names[0]));
+        layout.train->place.string(), listing.class_names[0]));
   }
-  Lister lister;
+  Lister lister(inspector);
   listing.train = lister.split(*layout.train, listing.class_names, /*is_training=*/true);
   listing.valid = layout.valid ? lister.split(*layout.valid, listing.class_names, /*is_training=*/false)
                                : hold_out(listing.train);
@@ -221,23 +204,26 @@ Listing list_for_training(const fs::path& root) {
   listing.notes.push_back(fmt::format(
       "{} classes, {} training images, and {} for validation {}", listing.class_names.size(),
       listing.train.paths.size(), listing.valid.paths.size(),
-      layout.valid ? "from " + layout.valid->string() : "held out, as there is no validation folder"));
+      layout.valid ? "from " + layout.valid->place.string() : "held out, as there is no validation folder"));
+  const std::span named(listing.class_names.data(), std::min(listing.class_names.size(), kMostClassesNamed));
+  listing.notes.push_back(fmt::format("The classes are {}{}", fmt::join(named, ", "),
+                                      named.size() < listing.class_names.size() ? " and more" : ""));
   lister.finish(layout, listing);
   return listing;
 }
 
 Listing list_for_evaluation(const fs::path& root, const Names& class_names,
-                            const std::string& fingerprint_trained_on) {
-  const Layout layout(root);
-  const fs::path folder = layout.valid ? *layout.valid : *layout.train;
+                            const std::string& fingerprint_trained_on, const Inspector& inspector) {
+  const Layout layout(root, class_names);
+  const Branches& folder = layout.valid ? *layout.valid : *layout.train;
   Listing listing{.class_names =
                       class_names.empty() ? classes_in(layout.train.value_or(folder)) : class_names};
-  Lister lister;
+  Lister lister(inspector);
   listing.valid = lister.split(folder, listing.class_names, /*is_training=*/false);
   const bool was_trained_on = !layout.valid && lister.fingerprint() == fingerprint_trained_on;
   if (was_trained_on) listing.valid = hold_out(listing.valid);
   listing.notes.push_back(fmt::format("Evaluating {} {} images of {}{}", was_trained_on ? "the" : "all",
-                                      listing.valid.paths.size(), folder.string(),
+                                      listing.valid.paths.size(), folder.place.string(),
                                       was_trained_on ? " that training held out"
                                       : layout.valid ? ""
                                                      : ", including any that the model was trained on"));
@@ -246,18 +232,21 @@ Listing list_for_evaluation(const fs::path& root, const Names& class_names,
 }
 
 Names some_images(const fs::path& root) {
-  constexpr size_t kClasses = 8, kEach = 4;
+  constexpr size_t kClasses = 8, kEach = 4, kDepth = 64;
   const Layout layout(root);
-  const fs::path folder = layout.train ? *layout.train : *layout.valid;
-  const Names classes = classes_in(folder);
+  const Branches& folder = layout.train ? *layout.train : *layout.valid;
   Names paths;
-  for (const std::string& name : std::span(classes).first(std::min(kClasses, classes.size()))) {
-    fs::path place = folder / name;
+  for (size_t classes = 0; const std::string& name : classes_in(folder)) {
+    fs::path place = folder.place / name;
     Entries entries(place);
-    for (size_t depth = 0; entries.images.empty() && !entries.folders.empty() && depth < kMostDepth; ++depth)
+    for (size_t depth = 0; entries.images.empty() && !entries.folders.empty() && depth < kDepth; ++depth)
       entries = Entries(place /= entries.folders[0]);
-    entries.images.resize(std::min(kEach, entries.images.size()));
-    for (const std::string& image : entries.images) paths.push_back(place / image);
+    const size_t before = paths.size();
+    for (size_t i = 0; i < entries.images.size() && paths.size() < before + kEach; ++i) {
+      std::string path = place / entries.images[i];
+      if (inspect(path).verdict == Inspection::Sound) paths.push_back(std::move(path));
+    }
+    if (paths.size() > before && ++classes == kClasses) break;
   }
   return paths;
 }

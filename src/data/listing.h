@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "data/image_tree.h"
+
 namespace lockstep::data {
 
 struct LabelledFiles {
@@ -18,11 +20,11 @@ struct Listing {
   std::string fingerprint;
 };
 
-Listing list_for_training(const std::filesystem::path& root);
+Listing list_for_training(const std::filesystem::path& root, const Inspector& inspector);
 /// Only `valid` has files. Without `class_names`, the labels are those that training would give.
 Listing list_for_evaluation(const std::filesystem::path& root, const std::vector<std::string>& class_names,
-                            const std::string& fingerprint_trained_on);
-/// A few images of the first few classes.
+                            const std::string& fingerprint_trained_on, const Inspector& inspector);
+/// A few sound images of the first few classes.
 std::vector<std::string> some_images(const std::filesystem::path& root);
 
 }  // namespace lockstep::data

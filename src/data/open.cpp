@@ -100,8 +100,11 @@ std::vector<int64_t> image_shape(const fs::path& folder) {
   if (find_cifar(folder)) return {kRgb, kCifarSide, kCifarSide};
   std::vector<Size> sizes;
   for (const std::string& path : some_images(folder)) sizes.push_back(ImageFile(path, 0).size());
-  if (sizes.empty())
-    throw InputError(fmt::format("the class folders in {} hold no JPEG or PNG image", folder.string()));
+  if (sizes.empty()) {
+    throw InputError(fmt::format(
+        "the class folders in {} hold no JPEG or PNG image that can be read: convert other formats first",
+        folder.string()));
+  }
   std::ranges::stable_sort(sizes, {}, &Size::area);
   return {kRgb, sizes[sizes.size() / 2].height, sizes[sizes.size() / 2].width};
 }

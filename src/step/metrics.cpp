@@ -53,14 +53,14 @@ Metrics evaluate(const Group& group, const Model& model, const data::Dataset& da
   Replayer replayer;
   model.in_eval_mode([&] {
     for (const auto& [inputs, targets] : loader) {
-      if (inputs.size(0) == 0 && !model.division) continue;
       at::Tensor outputs, mean;
       const auto score = [&] {
         outputs = model.forward(inputs);
         if (outputs.defined()) mean = loss(outputs, targets);
       };
-      options.replay ? replayer(score) : score();
+      if (inputs.size(0) > 0 || model.division) options.replay ? replayer(score) : score();
       if (outputs.defined()) meter.add(mean, outputs, targets);
+      if (options.after_batch) options.after_batch();
     }
   });
   return meter.total(model.division ? model.division->mesh().world() : group);

@@ -136,6 +136,21 @@ def test_each_signal_saves_at_an_agreed_step(train, unbroken, tmp_path):
     assert results(out) == results(unbroken)
 
 
+def test_a_signal_during_validation_keeps_the_epoch(train, tmp_path):
+    data = write_data(tmp_path / "small", 8)
+    for kind in ("images-idx3", "labels-idx1"):
+        (data / f"t10k-{kind}-ubyte").unlink()
+        (data / f"t10k-{kind}-ubyte.gz").symlink_to(FASHION / f"t10k-{kind}-ubyte.gz")
+    flags, out = f"mnist-bn --data {data} --epochs 1 --nproc 2 --resume --out", tmp_path / "out"
+    run, journal = train(f"{flags} out"), out / "journal.jsonl"
+    eventually(lambda: journal.exists() and '"loss"' in journal.read_text(), "the epoch's only step")
+    run.signal(signal.SIGTERM)
+    assert "Stopped at step 1." in run.fails() and not (out / "metrics.jsonl").read_text()
+    for folder in ("out", "unbroken"):
+        train(f"{flags} {folder}").succeeds()
+    assert results(out) == results(tmp_path / "unbroken")
+
+
 def test_a_run_goes_on_from_before_a_damaged_checkpoint_and_refuses_another_run(train, unbroken, tmp_path):
     out, flags = tmp_path / "out", "--nproc 2 --out out --resume"
     train(f"mnist-cnn --epochs 2 --batch-size 1 {flags}").succeeds()

@@ -54,12 +54,15 @@ def probe(build, jobs, tmp_path):
             with safe_open(tmp_path / f"seen{rank}", "np") as file:
                 return {**file.metadata(), **{name: file.get_tensor(name) for name in file.keys()}}  # noqa: SIM118
 
+        def run(self, *arguments, **options):
+            return jobs.start(*self.command(*arguments, **options))
+
         def read(self, *arguments, **options):
-            jobs.start(*self.command(*arguments, **options)).succeeds()
+            self.run(*arguments, **options).succeeds()
             return self.result()
 
         def refusal(self, *arguments, **options):
-            [line] = jobs.start(*self.command(*arguments, **options)).fails(2).splitlines()
+            [line] = self.run(*arguments, **options).fails(2).splitlines()
             return line
 
     return Probe()
@@ -162,6 +165,39 @@ def test_a_corrupt_image_is_named(probe, root, content, message):
     for cache in (0, 1 << 30):
         line = probe.refusal(root, 8, 8, cache)
         assert "val/a/bad.jpg" in line and message in line
+
+
+def test_all_damaged_images_are_named_at_the_start_even_if_no_crop_would_reach_the_damage(probe, root):
+    (root / "train/a/cut.jpg").write_bytes(encoded("jpeg")[:-40])
+    (root / "val/a/empty.png").touch()
+    os.mkfifo(root / "train/b/pipe.jpg")
+    (root / "train/b/with a video.jpg").write_bytes(encoded("jpeg") + bytes(1000))
+    output = probe.run(root, 64, 8, cache=0).fails(2)
+    assert output.startswith("3 images are damaged")
+    assert all(name in output for name in ("cut.jpg", "empty.png", "pipe.jpg"))
+
+
+def test_other_formats_that_are_named_jpg_are_skipped(probe, root):
+    before = probe.read(root)
+    for kind in ("gif", "bmp", "webp", "tiff"):
+        (root / f"train/a/{kind}.jpg").write_bytes(encoded(kind))
+    seen = probe.read(root)
+    assert "Skipping 4 images that are neither JPEG nor PNG" in seen["notes"]
+    assert seen["fingerprint"] == before["fingerprint"]
+
+
+def test_looks_through_the_folders_of_an_archive_and_past_those_without_images(probe, root, tmp_path):
+    before = probe.read(root)
+    put(root / "val/b/4.png")
+    for split in ("train", "val"):
+        (tmp_path / "zip/train_and_val" / split).mkdir(parents=True)
+        (root / split).rename(tmp_path / "zip/train_and_val" / split / split)
+    (tmp_path / "zip/train_and_val/train/train/labels").mkdir()
+    (tmp_path / "zip/train_and_val/train/train/labels/all.csv").touch()
+    seen = probe.read(tmp_path / "zip")
+    assert (seen["class_names"], seen["valid_labels"].tolist()) == ("a/b", [0, 1])
+    assert "Not using the folders labels" in seen["notes"]
+    np.testing.assert_array_equal(seen["train"], before["train"])
 
 
 MISTAKES = {

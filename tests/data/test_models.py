@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -100,6 +101,7 @@ def test_fine_tunes_a_folder_and_then_needs_only_the_weights(jobs, lockstep, clo
     flags = "train resnet18 --pretrained start.safetensors --epochs 1 --nproc 2 --batch-size 8 --lr 1e-5"
     [epoch], output = lockstep(flags, "--out=out", "--data", clothes)
     assert "head of 1000 classes with a new one of 2" in output and "3 for validation held out" in output
+    assert "only 3 steps" in output
     twin = resnet(18, 2).eval()
     twin.load_state_dict(load_file(tmp_path / "out/model.safetensors"))
     assert 0 < (twin.layer3[0].conv1.weight - start["layer3.0.conv1.weight"]).abs().max() < 1e-4
@@ -130,6 +132,20 @@ def test_fine_tunes_a_folder_and_then_needs_only_the_weights(jobs, lockstep, clo
         ("train toy --device cuda:99", "rank 0 cannot use the device cuda:99"),
     ):
         assert message in jobs.start(jobs.command, *flags.split()).fails(2)
+
+
+def test_a_user_works_within_the_folder_of_images(jobs, lockstep, clothes, tmp_path):
+    assert "put the images of each class in a folder" in jobs.start(
+        jobs.command, "train", "mnist-mlp", "--data", clothes / "bag"
+    ).fails(2)
+    shutil.copytree(clothes, tmp_path, dirs_exist_ok=True)
+    lockstep("train mnist-mlp --data . --epochs 1")
+    [epoch], output = lockstep("train mnist-mlp --data . --epochs 2 --resume")
+    assert epoch["epoch"] == 2 and "The classes are bag, pantalón\nNot using the folders runs\n" in output
+    predictions, _ = lockstep("predict --weights runs/mnist-mlp-1 .")
+    assert [each["file"] for each in predictions] == sorted(
+        f"./{path.relative_to(clothes)}" for path in clothes.rglob("*.png")
+    )
 
 
 def test_resnet18_takes_the_steps_of_its_twin(lockstep, clothes, tmp_path):

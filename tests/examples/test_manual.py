@@ -21,6 +21,11 @@ def test_the_python_page_is_one_program_that_learns_and_resumes(jobs, tmp_path):
     assert (tmp_path / "run/journal.jsonl").read_text().count('"hosts"') == 2
 
 
+def test_the_back_end_needs_only_the_lines_of_its_page(jobs):
+    source = blocks(ROOT / "docs/communication.md", "python") + "\ndist.barrier()\nprint(dist.get_backend())"
+    assert jobs.run("--nproc-per-node 2", jobs.write(source)).succeeds().count("lockstep\n") == 2
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/from-pytorch.md"])
 def test_the_changed_lines_are_those_of_the_examples(page):
     before, after = (

@@ -3,7 +3,7 @@ lockstep_test(train_test data_parallel_test.cpp data_test.cpp ddp_test.cpp equiv
               optim_test.cpp storage_test.cpp train_step_test.cpp)
 
 set(snippets "")
-foreach(page ../README data training checkpoints sharding reports replay gpu)
+foreach(page ../README data training checkpoints sharding reports replay gpu communication launching)
   set(path ${PROJECT_SOURCE_DIR}/docs/${page}.md)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
   file(READ ${path} rest)

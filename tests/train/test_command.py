@@ -12,6 +12,7 @@ import struct
 import subprocess
 import sys
 import termios
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -250,9 +251,21 @@ def test_a_terminal_gets_one_bar_that_fits_it(command, data, tmp_path):
     os.close(screen)
     _, *bars, rest = shown.decode().split("\r\033[K")
     assert run.returncode == 0 and bars and rest.startswith("epoch 1/1  train loss")
-    for bar in bars:
-        assert re.fullmatch(r"epoch 1/1 \[=* *\] +\d+%  loss [\d.]+  \d+ samples/s  \d+:\d\d left", bar)
-        assert len(bar) < 76
+    assert re.fullmatch(r"epoch 1/1 \[=* *\] +\d+%  loss [\d.]+  \d+ samples/s  \d+:\d\d left", bars[0])
+    assert all(len(bar) < 76 and "\n" not in bar for bar in bars)
+
+
+def test_a_log_gets_a_plain_line_after_ten_seconds(jobs, tmp_path):
+    run = jobs.start(jobs.command, "train", "mnist-cnn", "--data", FASHION, "--batch-size=1", "--out=out")
+    journal = tmp_path / "out/journal.jsonl"
+    eventually(lambda: journal.exists() and '"loss"' in journal.read_text(), "the first step")
+    # However fast the machine, the epoch then lasts long enough.
+    run.signal(signal.SIGTSTP)
+    time.sleep(10)
+    run.signal(signal.SIGCONT)
+    run.says("left\n")
+    assert re.search(r"^epoch 1/10 +\d+%  loss [\d.]+  \d+ samples/s  [\d:]+ left$", run.output, re.M)
+    assert not {"\r", "\033"} & set(run.log.read_bytes().decode())
 
 
 def test_bench_prints_the_keys_of_its_peer(jobs, data):

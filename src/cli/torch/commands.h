@@ -58,7 +58,7 @@ struct EvalFlags : DataFlags {
 void eval(const EvalFlags& flags);
 
 struct PredictFlags {
-  /// Image files, after a model's name or not.
+  /// Image files and folders, after a model's name or not.
   std::vector<std::string> arguments;
   std::string weights;
   std::optional<int64_t> image_size;

@@ -70,6 +70,19 @@ void print_prediction(const Trained& trained, const std::string& file, const at:
                                 : fmt::format("{}: {}", file, fmt::join(parts, ", ")));
 }
 
+std::vector<std::string> images_among(std::span<const std::string> paths) {
+  std::vector<std::string> files;
+  for (const std::string& path : paths) {
+    std::error_code missing;
+    const auto found =
+        std::filesystem::is_directory(path, missing) ? data::find_images(path) : data::FoundImages{{path}};
+    for (const std::string& note : found.notes) fmt::print(stderr, "{}\n", note);
+    files.insert(files.end(), found.paths.begin(), found.paths.end());
+  }
+  if (files.empty()) throw InputError("name one or more image files, or a folder of them");
+  return files;
+}
+
 }  // namespace
 
 void eval(const EvalFlags& flags) {
@@ -105,10 +118,8 @@ void eval(const EvalFlags& flags) {
 }
 
 void predict(const PredictFlags& flags) {
-  std::vector<std::string> files = flags.arguments;
-  const std::string name = is_workload(files[0]) ? files[0] : "";
-  if (!name.empty()) files.erase(files.begin());
-  if (files.empty()) throw InputError("name one or more image files");
+  const std::string name = is_workload(flags.arguments[0]) ? flags.arguments[0] : "";
+  const auto files = images_among(std::span(flags.arguments).subspan(name.empty() ? 0 : 1));
   if (current_job().size > 1) throw InputError("predict runs in one process: start it without a launcher");
   const Group alone = init();
   const Trained trained(name, flags.weights);

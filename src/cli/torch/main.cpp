@@ -148,7 +148,7 @@ void add_predict(CLI::App& app, PredictFlags& flags) {
   CLI::App& command = *app.add_subcommand("predict", "Classify image files");
   command
       .add_option("images", flags.arguments,
-                  "JPEG or PNG files, after the model's name if the weights do not give it")
+                  "JPEG or PNG files, or folders, after the model's name if the weights do not give it")
       ->required();
   add_weights(command, flags.weights);
   add_image_size(command, flags.image_size, "as in training, or 224");

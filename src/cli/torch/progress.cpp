@@ -41,18 +41,19 @@ ProgressBar::~ProgressBar() {
   if (shown_ && in_place_) std::fputs(kEraseLine, stderr);
 }
 
-void ProgressBar::advance(double loss) {
+void ProgressBar::advance(std::optional<double> loss) {
   if (!shown_) return;
-  loss_ += (loss - loss_) / std::min(++done_, kStepsOfMeanLoss);
+  loss_ += (loss.value_or(0) - loss_) / std::min(++done_, kStepsOfMeanLoss);
   const double elapsed = watch_.seconds();
-  if (elapsed < next_draw_) return;
+  if (elapsed < next_draw_ || (!loss && elapsed < 1)) return;
   next_draw_ = elapsed + (in_place_ ? kSecondsBetweenDraws : kSecondsBetweenLines);
 
   const double pace = done_ / elapsed;
   const int64_t reached = std::min(skipped_ + done_, steps_);
   const std::string figures =
-      fmt::format("{:3}%  loss {:.4f}  {:.0f} samples/s  {} left", 100 * reached / steps_, loss_,
-                  pace * samples_a_step_, clock_text((steps_ - reached + later_steps_) / pace));
+      fmt::format("{:3}%  {}{:.0f} samples/s  {} left", 100 * reached / steps_,
+                  loss ? fmt::format("loss {:.4f}  ", loss_) : "", pace * samples_a_step_,
+                  clock_text((steps_ - reached + later_steps_) / pace));
   if (!in_place_) return fmt::print(stderr, "{} {}\n", label_, figures);
   const int64_t columns = terminal_columns() - 1;
   const int64_t width =

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace lockstep::cli {
@@ -27,7 +28,8 @@ class ProgressBar {
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();
 
-  void advance(double loss);
+  /// A bar with no loss appears only once it has lasted a while.
+  void advance(std::optional<double> loss = {});
 
  private:
   bool shown_, in_place_;

@@ -12,6 +12,9 @@
 namespace lockstep::cli {
 namespace {
 
+// Even a pretrained ResNet needs about this many to fit a new head.
+constexpr int64_t kFewSteps = 100;
+
 struct Epoch {
   int64_t number = 0;
   Metrics train, valid;
@@ -80,16 +83,21 @@ class Run {
   int train() {
     if (flags_.resume) resume();
     progress_.global_batch = global_batch();
+    if (const int64_t steps = trainer_.loader.size() * flags_.epochs;
+        task_.workload.inputs == Inputs::Images && steps < kFewSteps && step_ == 0)
+      say(fmt::format("This run has only {} steps. To learn more, lower --batch-size or raise --epochs",
+                      steps));
     if (epochs_done() < flags_.epochs) journal_.emplace(world_, out_, JournalOptions{step_, flags_.trace});
     while (epochs_done() < flags_.epochs) {
-      if (const int signal = train_epoch()) {
+      int signal = train_epoch();
+      if (signal == 0) signal = finish_epoch();
+      if (signal != 0) {
         checkpoints_.wait();
         journal_->finish();
         say(fmt::format("Stopped at step {}. To go on, add --resume --out {}", step_, out_.string()));
         world_.barrier();  // the first rank to exit may have the others killed
         return signal;
       }
-      finish_epoch();
     }
     if (journal_) journal_->finish();
     say(fmt::format("The weights and metrics are in {}", out_.string()));
@@ -164,12 +172,38 @@ class Run {
     return 0;
   }
 
-  void finish_epoch() {
-    Epoch epoch{.number = epochs_done(), .train = std::exchange(progress_.meter, {}).total(world_)};
+  struct Stopped {
+    int signal;
+  };
+
+  // It may take longer than a run has to stop in, so it looks for a signal too, and then throws Stopped.
+  Metrics validate() {
+    const int64_t batch_size = task_.workload.eval_batch_size;
+    const int64_t samples_a_step = batch_size * trainer_.mesh.data().size();
+    ProgressBar bar(world_.rank() == 0, "validation", 0, (valid_.size() - 1) / samples_a_step + 1, 0,
+                    samples_a_step);
+    const auto after_batch = [&] {
+      bar.advance();
+      if (const int signal = stop_.agreed(world_)) throw Stopped{signal};
+    };
+    return evaluate(
+        world_, trainer_.model, valid_, task_.workload.loss,
+        {.batch_size = batch_size, .replay = trainer_.device.is_cpu(), .after_batch = after_batch});
+  }
+
+  // Returns the signal that stopped it, or 0.
+  int finish_epoch() {
+    Epoch epoch{.number = epochs_done()};
+    try {
+      epoch.valid = validate();
+    } catch (const Stopped& stopped) {
+      // As if it had come at the epoch's last step.
+      trainer_.loader.seek({trainer_.loader.position().seed, epoch.number - 1, task_.splits.train.size()});
+      checkpoints_.save(step_);
+      return stopped.signal;
+    }
+    epoch.train = std::exchange(progress_.meter, {}).total(world_);
     epoch.samples_per_second = epoch.train.samples / std::exchange(progress_.seconds, 0);
-    epoch.valid =
-        evaluate(world_, trainer_.model, valid_, task_.workload.loss,
-                 {.batch_size = task_.workload.eval_batch_size, .replay = trainer_.device.is_cpu()});
     if (!std::isfinite(epoch.valid.loss))
       throw NonFiniteError("the validation loss is not finite: lower --lr");
     if (epoch.score() > progress_.best_score) {
@@ -181,9 +215,9 @@ class Run {
     checkpoints_.save(step_);
     checkpoints_.wait();
     publish(/*with_weights=*/true);
-    if (world_.rank() != 0) return;
-    fmt::print("{}\n", flags_.json ? epoch.json() : epoch.text(flags_.epochs));
+    if (world_.rank() == 0) fmt::print("{}\n", flags_.json ? epoch.json() : epoch.text(flags_.epochs));
     std::fflush(stdout);
+    return 0;
   }
 
   // The results of the last finished epoch.

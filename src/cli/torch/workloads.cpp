@@ -1,8 +1,11 @@
 #include "workloads.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+
+#include <future>
 
 #include "lockstep/lockstep.h"
 
@@ -38,6 +41,17 @@ const std::vector<Workload>& workloads() {
 
 void tell(std::string_view note) {
   if (current_job().rank == 0) fmt::print(stderr, "{}\n", note);
+}
+
+// Tells why the command is silent, if `work` takes a while.
+template <class Work>
+auto telling_if_slow(const std::string& note, Work work) {
+  std::promise<void> end;
+  const auto teller = std::async(std::launch::async, [&note, ended = end.get_future()] {
+    if (ended.wait_for(std::chrono::seconds(3)) == std::future_status::timeout) tell(note);
+  });
+  const auto ending = c10::make_scope_exit([&] { end.set_value(); });
+  return work();
 }
 
 data::Splits random_regression() {
@@ -99,7 +113,8 @@ data::Splits open_images(Workload& workload, ModelCard& card, const DataFlags& f
   if (augment && !takes_digits) options.train = augmented(options.train, /*flip=*/!is_idx);
   if (flags.cache_mib) options.cache_bytes = *flags.cache_mib << 20;
   if (current_job().size > 1) options.group = init();
-  data::Splits splits = data::open(folder, options);
+  data::Splits splits = telling_if_slow("Reading the images in " + folder.string(),
+                                        [&] { return data::open(folder, options); });
   if (takes_digits && !is_idx)
     splits.notes.push_back(workload.name + " sees the images in grey, at 28 x 28 pixels");
   return splits;
