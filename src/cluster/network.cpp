@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "cluster/text.h"
+#include "shm/host.h"
 
 namespace lockstep::cluster {
 namespace {
@@ -164,6 +165,7 @@ std::string reach(const Endpoint& endpoint, std::chrono::milliseconds timeout) {
       throw CommError(
           fmt::format("cannot reach {} within {}: {}", endpoint.text(), seconds_text(timeout), reason));
     std::this_thread::sleep_for(pause);
+    shm::check_interrupt();
   }
 }
 

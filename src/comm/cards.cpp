@@ -18,22 +18,6 @@ namespace {
 constexpr auto kCardsKey = "cards", kCountKey = "count", kRefusalsKey = "refusals";
 constexpr int64_t kAlarmCount = int64_t{1} << 32;
 
-/// The store's own wait would log a stack trace at the deadline, and could not be interrupted.
-void await_count(c10d::Store& store, const char* key, int64_t wanted, std::chrono::milliseconds timeout) {
-  using namespace std::chrono_literals;
-  // The store answers all ranks in turn.
-  const shm::Clock::duration longest_pause = 10ms + wanted * 25us;
-  auto* venue = dynamic_cast<Venue*>(&store);
-  const auto start = shm::Clock::now();
-  for (auto last_news = start; store.add(key, 0) < wanted;) {
-    const auto now = shm::Clock::now();
-    if (std::chrono::floor<std::chrono::milliseconds>(now - start) >= timeout) return;
-    if (venue != nullptr && venue->show_in()) last_news = now;
-    std::this_thread::sleep_for(std::min((now - last_news) / 8, longest_pause));
-    shm::check_interrupt();
-  }
-}
-
 std::vector<Card> read_cards(c10d::Store& store) {
   std::istringstream lines(store.get_to_str(kCardsKey));
   std::vector<Card> cards;
@@ -72,12 +56,30 @@ std::string fault_of(const std::vector<Card>& cards, const shm::Wording& wording
 
 }  // namespace
 
+int64_t await_count(c10d::Store& store, const std::string& key, int64_t wanted, int ranks,
+                    std::chrono::milliseconds timeout) {
+  using namespace std::chrono_literals;
+  // The store answers all ranks in turn.
+  const shm::Clock::duration longest_pause = 10ms + ranks * 25us;
+  auto* venue = dynamic_cast<Venue*>(&store);
+  const auto start = shm::Clock::now();
+  for (auto last_news = start; true;) {
+    const int64_t count = store.add(key, 0);
+    const auto now = shm::Clock::now();
+    if (count >= wanted || std::chrono::floor<std::chrono::milliseconds>(now - start) >= timeout)
+      return count;
+    if (venue != nullptr && venue->show_in()) last_news = now;
+    std::this_thread::sleep_for(std::min((now - last_news) / 8, longest_pause));
+    shm::check_interrupt();
+  }
+}
+
 std::vector<Card> trade_cards(c10d::Store& store, const Card& mine, const shm::Wording& wording,
                               std::chrono::milliseconds timeout) {
   const std::string lines = fmt::format("{}\n{}\n{}\n{}\n", mine.rank, mine.terms, mine.host, mine.socket);
   store.append(kCardsKey, {lines.begin(), lines.end()});
   store.add(kCountKey, 1);
-  await_count(store, kCountKey, wording.size(), timeout);
+  await_count(store, kCountKey, wording.size(), wording.size(), timeout);
   std::vector<Card> cards = read_cards(store);
   const std::string fault = fault_of(cards, wording, timeout);
   if (fault.empty()) {
@@ -88,7 +90,8 @@ std::vector<Card> trade_cards(c10d::Store& store, const Card& mine, const shm::W
   store.add(kCountKey, kAlarmCount);
   try {
     store.add(kRefusalsKey, 1);
-    if (mine.rank == 0) await_count(store, kRefusalsKey, std::ssize(cards), std::chrono::seconds(2));
+    if (mine.rank == 0)
+      await_count(store, kRefusalsKey, std::ssize(cards), wording.size(), std::chrono::seconds(2));
   } catch (const c10::DistError&) {  // NOLINT(bugprone-empty-catch): the fault is the better message
   }
   throw CommError(fault);

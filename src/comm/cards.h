@@ -26,6 +26,11 @@ struct Venue : c10d::PrefixStore {
   virtual void begin() = 0;
 };
 
+/// Returns the number under `key` once it is `wanted` or more, or at the timeout. Up to `ranks` wait at once.
+/// The store's own wait would log a stack trace at the deadline, and could not be interrupted.
+int64_t await_count(c10d::Store& store, const std::string& key, int64_t wanted, int ranks,
+                    std::chrono::milliseconds timeout);
+
 /// Returns every rank's card, by rank. If they cannot form a group, all that came get the same CommError.
 std::vector<Card> trade_cards(c10d::Store& store, const Card& mine, const shm::Wording& wording,
                               std::chrono::milliseconds timeout);

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "cluster/environment.h"
+#include "cluster/text.h"
 #include "cluster/topology.h"
 #include "comm/cards.h"
 #include "launch/store.h"
@@ -69,11 +70,9 @@ class CoreShare {
 /// rank 0 answers the open tickets with a number that it has just drawn, until all ranks have come.
 class Room final : public comm::Venue {
  public:
-  Room(const StorePointer& lobby, int rank, CoreShare cores)
-      : Venue(rank == 0 ? std::to_string(lobby->add("rooms", 1))
-                        : lobby->get_to_str(fmt::format("answer/{}", lobby->add("tickets", 1))),
-              lobby),
-        rank_(rank),
+  Room(const StorePointer& lobby, const Job& job, std::chrono::milliseconds timeout, CoreShare cores)
+      : Venue(std::to_string(number_for(*lobby, job, timeout)), lobby),
+        rank_(job.rank),
         cores_(std::move(cores)) {
     cores_.claim(*this);
   }
@@ -91,6 +90,13 @@ class Room final : public comm::Venue {
   void begin() override { cores_.apply(this); }
 
  private:
+  static int64_t number_for(c10d::Store& lobby, const Job& job, std::chrono::milliseconds timeout) {
+    if (job.rank == 0) return lobby.add("rooms", 1);
+    const std::string answer = fmt::format("answer/{}", lobby.add("tickets", 1));
+    if (const int64_t number = comm::await_count(lobby, answer, 1, job.size, timeout)) return number;
+    throw CommError(fmt::format("init timed out after {}: rank 0 did not join", seconds_text(timeout)));
+  }
+
   int rank_;
   CoreShare cores_;
 };
@@ -104,7 +110,7 @@ Group join(const Job& job, const GroupOptions& options, const CoreShare& cores) 
   const std::string address = reach(master, options.timeout);
   const auto store = launch::connect_tcp_store({address, master.port}, options.timeout);
   const auto lobby = c10::make_intrusive<c10d::PrefixStore>("lockstep/" + job.id, store);
-  return {c10::make_intrusive<Room>(lobby, job.rank, cores), job.rank, job.size, options};
+  return {c10::make_intrusive<Room>(lobby, job, options.timeout, cores), job.rank, job.size, options};
 }
 
 }  // namespace

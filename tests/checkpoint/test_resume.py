@@ -140,7 +140,7 @@ def test_a_signal_during_validation_keeps_the_epoch(train, tmp_path):
     data = write_data(tmp_path / "small", 8)
     for kind in ("images-idx3", "labels-idx1"):
         (data / f"t10k-{kind}-ubyte").unlink()
-        (data / f"t10k-{kind}-ubyte.gz").symlink_to(FASHION / f"t10k-{kind}-ubyte.gz")
+        (data / f"t10k-{kind}-ubyte.gz").symlink_to(FASHION / f"train-{kind}-ubyte.gz")
     flags, out = f"mnist-bn --data {data} --epochs 1 --nproc 2 --resume --out", tmp_path / "out"
     run, journal = train(f"{flags} out"), out / "journal.jsonl"
     eventually(lambda: journal.exists() and '"loss"' in journal.read_text(), "the epoch's only step")

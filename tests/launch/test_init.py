@@ -99,6 +99,19 @@ def test_ranks_that_cannot_form_a_job_say_why(jobs, probe, hosts, claims, messag
         assert rank.output.count("\n") == 1
 
 
+def test_a_rank_that_waits_for_rank_0_times_out_in_one_line_or_heeds_ctrl_c(jobs, probe):
+    late = f'[ "$RANK" = 0 ] || exec {probe} impatient'
+    waiting = jobs.run("--nproc-per-node 2", "sh", "-c", late)
+    source = """
+        if rank == 1:
+            import lockstep, threading
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+            lockstep.init()
+    """
+    assert "KeyboardInterrupt" in jobs.run("--nproc-per-node 2", jobs.write(source)).fails()
+    assert waiting.fails(1).startswith("error: init timed out after 3 s: rank 0 did not join\n")
+
+
 def test_a_taken_port_is_reported(jobs, probe):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         output = jobs.start(probe, "once", env=by_hand(0, 2, port=taken.getsockname()[1])).fails(1)
