@@ -44,7 +44,8 @@ def test_a_compiled_model_is_replayed(rank, size):
         )
 
 
-def test_a_forward_pass_may_write_to_fake_tensors():
+@on_ranks(1)  # FakeTensorMode invents a GPU, whose autograd thread would keep later tests from forking
+def test_a_forward_pass_may_write_to_fake_tensors(rank, size):
     def trace(*_):
         with fake_tensor.FakeTensorMode():
             torch.empty(5).add_(1)
