@@ -85,7 +85,8 @@ def test_steps_that_were_taken_again_count_once_and_a_users_text_stays_text(jobs
     jobs.start(jobs.command, "report", folder).succeeds()
     page = Page(folder / "report.html")
     assert folder.name in page.text and name in page.text and not page.tags & {"script", "img"}
-    assert re.findall(r"(\d) at step (\d)", page.text) == [("1", "1"), ("1", "2"), ("7", "3"), ("7", "4")]
+    chart = page.text.partition("samples per second")[0]
+    assert re.findall(r"(\d) at step (\d)", chart) == [("1", "1"), ("1", "2"), ("7", "3"), ("7", "4")]
 
 
 def test_the_report_names_the_rank_that_others_wait_for(jobs, tmp_path):
