@@ -101,6 +101,10 @@ OTHER_MODELS = {
     "densenet121": Workload(partial(vision, "densenet121"), photos, 4, SGD, MOMENTUM),
     "swin-t": Workload(partial(vision, "swin_t"), photos, 4, AdamW, SLOW),
     "regnet-y": Workload(partial(vision, "regnet_y_400mf"), photos, 16, SGD, MOMENTUM),
+    "resnet34": Workload(partial(vision, "resnet34"), photos, 8, SGD, MOMENTUM),
+    "mnasnet": Workload(partial(vision, "mnasnet1_0"), photos, 16, SGD, MOMENTUM),
+    "maxvit-t": Workload(partial(vision, "maxvit_t"), photos, 2, AdamW, SLOW),
+    "efficientnet-v2-s": Workload(partial(vision, "efficientnet_v2_s"), photos, 4, SGD, MOMENTUM),
     "encoder": Workload(encoder, text, 16, AdamW, SLOW, next_token_loss),
     "gru": Workload(partial(Recurrent, nn.GRU), text, 16, AdamW, SLOW, next_token_loss),
 }
