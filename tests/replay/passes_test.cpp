@@ -156,7 +156,8 @@ TEST_F(Passes, ThreadsDivideAChainAndAddUpTheirSums) {
   EXPECT_EQ(plan.stages[0].threads, 3);
 
   std::vector<float> inputs(rows * columns), arena(plan.arena_bytes / sizeof(float), NAN), sums(columns);
-  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = static_cast<float>(1 + i / columns);
+  for (int64_t row = 0; row < rows; ++row)
+    std::fill_n(&inputs[row * columns], columns, static_cast<float>(1 + row));
   std::vector<std::byte*> addresses;
   addresses.reserve(plan.offsets.size());
   for (const size_t offset : plan.offsets)

@@ -89,6 +89,7 @@ std::map<int, size_t> furnish(Graph& graph, Stage& stage) {
 Schedule schedule(Graph graph) {
   Schedule result{.stages = graph.on_gpu ? assign_streams(graph) : cut_into_stages(graph)};
   std::vector<std::map<int, size_t>> in_rooms;
+  in_rooms.reserve(result.stages.size());
   for (Stage& stage : result.stages) in_rooms.push_back(furnish(graph, stage));
   const auto buffers_of = [&](const Stage& stage) {
     std::vector<int> buffers;
