@@ -18,19 +18,19 @@
 namespace lockstep {
 namespace {
 
-parallel::Caller caller;
+parallel::Caller current_caller;
 
 void in_backward(const auto& body) {
   try {
     body();
   } catch (const Error&) {
-    caller.raise(std::current_exception());
+    current_caller.raise(std::current_exception());
   }
 }
 
 }  // namespace
 
-void parallel::set_caller(const Caller& other) { caller = other; }
+void parallel::set_caller(const Caller& caller) { current_caller = caller; }
 
 class DistributedDataParallel::Reducer {
  public:
@@ -148,8 +148,8 @@ class DistributedDataParallel::Reducer {
     group().all_reduce(census);
     std::vector<at::Tensor> flats;
     for (const parallel::Bucket& bucket : buckets()) flats.push_back(bucket.gradients);
-    const bool is_suspect =
-        options_.check_finite && !std::isfinite(parallel::sum_of_squares(flats)) && !caller.has_loss_scaler();
+    const bool is_suspect = options_.check_finite && !std::isfinite(parallel::sum_of_squares(flats)) &&
+                            !current_caller.has_loss_scaler();
     for (const parallel::Slot* slot : slots) {
       slot->expose(users[slot->index] > 0);
       if (is_suspect && !std::isfinite(parallel::sum_of_squares(slot->gradient))) {
