@@ -62,6 +62,8 @@ launch::WorkerConfig read_workers(const RunFlags& flags) {
                                   .tee = read_streams(flags, "tee")};
   for (const auto& rank : split(flags.get("local-ranks-filter").value_or(""), ','))
     workers.shown_ranks.insert(int(parse_integer(rank, "a rank in --local-ranks-filter")));
+  if (const auto prefix = flags.get("log-line-prefix-template"); prefix && !prefix->empty())
+    setenv(cluster::env::kLinePrefix, prefix->c_str(), /*overwrite=*/1);
   workers.command = read_command(flags);
   return workers;
 }

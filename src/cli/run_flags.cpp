@@ -42,6 +42,7 @@ constexpr Flag kFlags[] = {
     {"log-dir", "DIR", "Where log files go"},
     {"redirects", "STREAMS", "To files: 1 output, 2 errors, 3 both; or by rank, 0:1,1:3", 'r'},
     {"tee", "STREAMS", "To files, and to the console with a prefix", 't'},
+    {"log-line-prefix-template", "TEXT", "That prefix ([${role_name}${local_rank}]:)"},
     {"local-ranks-filter", "RANKS", "Show only these local ranks' output"},
     {"numa-binding", "MODE", "Bind to a node, socket, core-complex or exclusive cores"},
     {"virtual-local-rank", "", "Show each worker one GPU, as local rank 0"},
@@ -50,6 +51,8 @@ constexpr Flag kFlags[] = {
     {"help", "", "Print this", 'h'},
     {"run-path", ""},
     {"start-method", "METHOD"},
+    {"exit-barrier-timeout", "SECONDS"},
+    {"print-completion", "SHELL"},
     {"event-log-handler", "NAME"},
     {"logs-specs", "NAME"},
     {"duplicate-stdout-filters", "WORDS"},
@@ -65,6 +68,7 @@ struct Refusal {
 constexpr Refusal kRefusals[] = {
     {"event-log-handler", "null", "it names a plug-in for torchrun's own Python process"},
     {"logs-specs", "default", "it names a plug-in for torchrun's own Python process"},
+    {"print-completion", "", "there is no completion script"},
     {"duplicate-stdout-filters", "", "use --tee, and search the log files"},
     {"duplicate-stderr-filters", "", "use --tee, and search the log files"},
 };

@@ -72,6 +72,8 @@ def test_logs_with_no_folder_go_to_a_temporary_one_that_is_named(jobs):
     lines = jobs.run("--tee 1", "echo", "hello", env=env).succeeds().splitlines()
     (folder,) = jobs.folder.glob("none_*")
     assert lines == [f"lockstep: the workers' logs are in {folder}", "<default/0> hello"]
+    flagged = jobs.run("--tee 1 --log-line-prefix-template=${rank}:", "echo", "hello", env=env).succeeds()
+    assert flagged.splitlines()[-1] == "0:hello"
 
 
 def test_output_that_a_full_disk_refuses_is_shown_instead(jobs, hosts):
