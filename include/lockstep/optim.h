@@ -85,7 +85,14 @@ class BasicOptimizer : public Optimizer {
   explicit BasicOptimizer(std::vector<at::Tensor> parameters, const Options& options = {})
       : Optimizer(std::move(parameters), options) {}
 
-  using Optimizer::add_param_group;
+  /// Later releases of LibTorch put the defaults in the place of options that are not of their own types.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): it is not virtual
+  void add_param_group(const torch::optim::OptimizerParamGroup& group) {
+    std::unique_ptr<torch::optim::OptimizerOptions> own =
+        (group.has_options() ? group.options() : defaults()).clone();
+    Optimizer::add_param_group(group);
+    param_groups().back().set_options(std::move(own));
+  }
   void add_param_group(std::vector<at::Tensor> parameters, const Options& options) {
     add_param_group({std::move(parameters), std::make_unique<GroupOptions>(options)});
   }
