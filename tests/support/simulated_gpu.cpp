@@ -43,7 +43,9 @@ struct Streams : c10::impl::NoOpDeviceGuardImpl<at::kPrivateUse1> {
     return getStream(device);
   }
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return stream; }
-  void record(void** /*event*/, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
+  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
+    *event = &SimulatedGpu::is_stuck;  // any handle, as LibTorch may take an event with none for done
+  }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* /*event*/) const override { return !SimulatedGpu::is_stuck; }
   void synchronizeEvent(void* /*event*/) const override {}
