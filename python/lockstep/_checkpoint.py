@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import multiprocessing.util
 import os
 import pickle
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -120,6 +122,11 @@ class _Optimizer:
             group.update(options)
 
 
+def _finish_writing(reference: weakref.ref[Checkpointer]) -> None:
+    if (checkpointer := reference()) is not None and multiprocessing.parent_process() is not None:
+        del checkpointer._native
+
+
 class Checkpointer:
     """The checkpoints of one run, which any number of ranks can resume. Every rank makes every call.
 
@@ -170,6 +177,8 @@ class Checkpointer:
             keep,
             background,
         )
+        # A process that multiprocessing has forked exits without destroying anything, but runs these.
+        multiprocessing.util.Finalize(self, _finish_writing, (weakref.ref(self),), exitpriority=0)
 
     def resume(self) -> int:
         """Restores the latest sound checkpoint and returns its step, or 0 if there is none."""

@@ -28,6 +28,10 @@ LambdaLR::LambdaLR(torch::optim::Optimizer& optimizer, Schedule schedule, int64_
     std::vector<double>& known = initial_rates(*own);
     if (steps_taken > 0 && known.size() == initial_.size()) initial_ = known;
     known = initial_;
+  } else if (steps_taken > 0 && !optimizer.state().empty()) {
+    throw InputError(
+        "this optimizer has been loaded, and LibTorch's do not keep their initial learning rates: make the "
+        "LambdaLR before torch::load");
   }
   step_count_ = steps_taken;
   step();  // sets the rates for step_count_, and then counts

@@ -137,6 +137,21 @@ def test_a_forked_process_may_drop_a_checkpointer(tmp_path):
     assert checkpoints[0].resume() == 1
 
 
+def test_a_forked_process_finishes_its_last_save_as_it_exits(tmp_path):
+    kept = []
+
+    def save_and_exit():
+        torch.set_num_threads(1)
+        kept.append(lockstep.Checkpointer(tmp_path, nn.Linear(3000, 3000), group=lockstep.Group.alone()))
+        kept[0].save(7)
+
+    rank = multiprocessing.get_context("fork").Process(target=save_and_exit)
+    rank.start()
+    rank.join(60)
+    assert rank.exitcode == 0
+    assert lockstep.Checkpointer(tmp_path, nn.Linear(3000, 3000)).resume() == 7
+
+
 def test_a_large_files_checksum_is_zlibs(tmp_path):
     checkpoints = lockstep.Checkpointer(tmp_path, nn.Linear(1500, 1501))
     checkpoints.save(1)

@@ -96,5 +96,16 @@ TEST(Schedules, GoOnFromTheInitialRateOfALoadedOptimizer) {
   EXPECT_EQ(loaded.options().lr, 0.5);
 }
 
+TEST(Schedules, RefuseToGuessTheInitialRateOfALoadedStockOptimizer) {
+  const std::vector parameters = {parameter_of(at::ones(1))};
+  parameters[0].mutable_grad() = at::ones(1);
+  torch::optim::Adam saved(parameters), loaded(parameters);
+  saved.step();
+  std::stringstream file;
+  torch::save(saved, file);
+  torch::load(loaded, file);
+  EXPECT_THROW(optim::LambdaLR(loaded, optim::exponential(0.5), /*steps_taken=*/1), InputError);
+}
+
 }  // namespace
 }  // namespace lockstep::testing
